@@ -1,0 +1,1 @@
+"""Data jobs: a corpus to token shards, token shards to feature shards."""

@@ -1,0 +1,1 @@
+"""Subcommands. Handlers import what they need, so that `flowlm --help` stays instant."""

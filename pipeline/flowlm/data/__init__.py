@@ -1,0 +1,1 @@
+"""Tables, token and feature shards, sample order."""

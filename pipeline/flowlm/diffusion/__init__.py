@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: paths, time grids and samplers."""

@@ -1,0 +1,30 @@
+"""Checksums of files and fingerprints of settings."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from flowlm.storage import write_text
+
+
+def fingerprint(settings: Any) -> str:
+    """A short name for JSON-like settings; equal settings get equal names."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def input_checksum(path: Path, cache_dir: Path) -> str:
+    """The checksum of a user's file, which may be huge: it is read again only once it has been touched."""
+    status = path.stat()
+    identity = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache_dir / "checksums" / fingerprint(identity)
+    if not memo.exists():
+        write_text(memo, file_checksum(path))
+    return memo.read_text()

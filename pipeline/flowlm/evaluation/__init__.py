@@ -1,0 +1,1 @@
+"""Generating over benchmarks, and scoring the result."""

@@ -1,0 +1,1 @@
+"""Networks: the ELF transformer and the frozen language models."""

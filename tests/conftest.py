@@ -1,0 +1,14 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public benchmark data, which is not part of the repository."""
+    folder = Path(os.environ.get("FLOWLM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        missing = pytest.fail if os.environ.get("FLOWLM_REQUIRE_ALL") else pytest.skip
+        missing(f"no benchmark data at {folder}; set FLOWLM_TEST_DATA")
+    return folder.resolve()
