@@ -1,0 +1,159 @@
+"""Tables of rows: local files, Hub datasets and the generated corpus."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from flowlm.config import Section
+from flowlm.data.arithmetic import arithmetic_rows
+from flowlm.data.table_files import SUFFIXES, Located, Row, read_file, suffix_of, with_column_keys
+from flowlm.digests import fingerprint, input_checksum
+from flowlm.errors import FlowlmError, first_line, suggest
+
+_SYNTHETIC = {"synthetic:arithmetic": arithmetic_rows}
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev"}
+
+
+class Table(Section):
+    """Where rows come from. A bare string stands for `{path: ...}`."""
+
+    path: str = Field(min_length=1)  # a file, glob, folder, Hub dataset id or synthetic:arithmetic
+    name: str | None = None  # a Hub dataset's configuration
+    split: str = "train"
+    revision: str | None = None
+    limit: int | None = Field(None, gt=0)  # only the first rows
+    header: list[str] | None = Field(None, min_length=1)  # for CSV files that have none
+    separator: str | None = Field(None, min_length=1, max_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+def is_on_hub(table: Table) -> bool:
+    path = Path(table.path)
+    return bool(_HUB_ID.fullmatch(table.path)) and not path.exists() and suffix_of(path) not in SUFFIXES
+
+
+def check_table(table: Table) -> None:
+    """Raise if the rows are not there. Reads none of them, and needs no network for a pinned Hub table."""
+    if table.path.startswith("synthetic:"):
+        _synthetic_rows(table)
+    elif is_on_hub(table):
+        _hub_commit(table)
+    else:
+        _files(table)
+
+
+def table_identity(table: Table, cache_dir: Path) -> str:
+    """Changes whenever the rows do, and not when files merely move."""
+    if table.path.startswith("synthetic:"):
+        content: Any = _synthetic_rows(table)
+    elif is_on_hub(table):
+        content = [table.path, table.name, table.split, _hub_commit(table)]
+    else:
+        content = [[suffix_of(file), input_checksum(file, cache_dir)] for file in _files(table)]
+    return fingerprint([content, table.limit, table.header, table.separator])
+
+
+def read_rows(table: Table) -> Iterator[Row]:
+    """The rows in order, with column names in lower case."""
+    return (row for _, row in read_located_rows(table))
+
+
+def read_located_rows(table: Table) -> Iterator[Located]:
+    """Each row after its place, such as "train.csv line 7", for messages."""
+    rows: Iterator[Located]
+    if table.path.startswith("synthetic:"):
+        rows = ((f"{table.path} row {n}", row) for n, row in enumerate(_synthetic_rows(table), 1))
+    elif is_on_hub(table):
+        rows = _hub_rows(table)
+    else:
+        rows = (row for file in _files(table) for row in read_file(file, table.header, table.separator))
+    return itertools.islice(rows, table.limit)
+
+
+def _synthetic_rows(table: Table) -> list[dict[str, str]]:
+    if table.path not in _SYNTHETIC:
+        raise FlowlmError(f"there is no corpus '{table.path}'; {suggest(table.path, _SYNTHETIC)}")
+    return _SYNTHETIC[table.path](table.split)
+
+
+def _files(table: Table) -> list[Path]:
+    path = Path(table.path).expanduser()
+    if path.is_dir():
+        return _files_of_split(path, table.split)
+    if path.exists():
+        files = [path]
+    elif any(wildcard in table.path for wildcard in "*?["):
+        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob refuses absolute patterns)
+        files = sorted(file for file in map(Path, matches) if file.is_file())
+        if not files:
+            raise FlowlmError(f"no file matches {table.path}")
+    else:
+        raise FlowlmError(f"no such file or folder: {table.path}")
+    for file in files:
+        if suffix_of(file) not in SUFFIXES:
+            raise FlowlmError(
+                f"cannot read {file}: a table must be {', '.join(SUFFIXES)}, or one of them as .gz"
+            )
+    return files
+
+
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """All of a folder's tables, unless their names tell splits apart: test files are never trained on."""
+    words = {
+        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        for file in sorted(folder.rglob("*"))
+        if suffix_of(file) in SUFFIXES and not any(p.startswith(".") for p in file.relative_to(folder).parts)
+    }
+    if not words:
+        raise FlowlmError(f"{folder} holds no {', '.join(SUFFIXES)} files")
+    splits = _SPLIT_NAMES & set().union(*words.values())
+    chosen = [file for file in words if set(re.split(r"[^a-z]+", split.lower())) <= words[file]]
+    if splits and not chosen:
+        raise FlowlmError(
+            f"{folder} has files for {', '.join(sorted(splits))} but none for '{split}'; set `split` or use a glob"
+        )
+    return chosen or list(words)
+
+
+def _hub_error(table: Table, error: Exception) -> FlowlmError:
+    return FlowlmError(
+        f"'{table.path}' is not a local path, and loading it from the Hub failed: {first_line(error)}"
+    )
+
+
+def _hub_commit(table: Table) -> str:
+    if table.revision and _COMMIT.fullmatch(table.revision):
+        return table.revision
+    from huggingface_hub import HfApi
+
+    try:
+        return str(HfApi().dataset_info(table.path, revision=table.revision, timeout=20).sha)
+    except Exception as error:
+        raise _hub_error(table, error) from error
+
+
+def _hub_rows(table: Table) -> Iterator[Located]:
+    import datasets
+
+    commit = _hub_commit(table)
+    try:
+        # A few rows are streamed. A whole split is downloaded, which resumes and is kept for other recipes.
+        streaming = table.limit is not None
+        dataset = datasets.load_dataset(
+            table.path, table.name, split=table.split, revision=commit, streaming=streaming
+        )
+        for number, row in enumerate(dataset, 1):
+            yield f"{table.path} row {number}", with_column_keys(row)
+    except Exception as error:
+        raise _hub_error(table, error) from error
