@@ -1,36 +1,34 @@
 """The prepare stage: a corpus becomes token shards."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from flowlm.data.tables import Table, check_table, table_identity
-from flowlm.data.templates import fill
-from flowlm.data.tokens import TokenSet, TokenWriter
+from flowlm.data.tables import Table, table_identity
+from flowlm.data.tokens import TokenSet
 from flowlm.digests import fingerprint
-from flowlm.errors import FlowlmError
+from flowlm.errors import FlowlmError, first_line
 from flowlm.pretrained import Pretrained
 from flowlm.progress import say
 from flowlm.storage import NewerFormatError, atomic_folder, remove_drafts
 from flowlm_prep.held_out import Benchmark, HeldOut
+from flowlm_prep.report import describe
 from flowlm_prep.settings import DataConfig
-from flowlm_prep.sources import read_examples
+from flowlm_prep.sharding import write_shards
+from flowlm_prep.sources import check_hub_columns, check_source
 from flowlm_prep.tokenizing import RowTokenizer
 
 __all__ = ["Benchmark", "DataConfig", "HeldOut", "check_data", "prepare", "tokens_folder"]
 
 # Raise this whenever the same settings and input would give other shards.
-_RULES_VERSION = 0
+_RULES_VERSION = 1
 
 
 def check_data(config: DataConfig) -> None:
+    """Raise for a missing file or column, or an empty corpus. Loads no tokenizer."""
     for source in config.sources:
-        check_table(source)
-        if next(read_examples(source, Counter()), None) is None:
-            raise FlowlmError(f"{source.path} has no rows")
+        check_source(source)
 
 
 def tokens_folder(
@@ -57,41 +55,43 @@ def prepare(
     folder = tokens_folder(config, tokenizer, cache_dir, benchmarks)
     if not _is_sound(folder):
         check_data(config)
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not _is_sound(folder):
-                remove_drafts(folder)
-                with atomic_folder(folder) as draft:
-                    _build(config, tokenizer, draft)
+        try:
+            with _lock(folder):
+                if not _is_sound(folder):
+                    _build(config, tokenizer, benchmarks if config.decontaminate else [], folder)
+                    say(describe(TokenSet(folder).report))
+        except OSError as error:
+            raise FlowlmError(f"cannot prepare {folder}: {first_line(error)}") from error
     return TokenSet(folder)
 
 
 def _is_sound(folder: Path) -> bool:
     try:
-        return not TokenSet(folder).damaged_files()
+        tokens = TokenSet(folder)
+        tokens.response_tokens()
     except NewerFormatError:
         raise
-    except FlowlmError:
+    except (FlowlmError, OSError, ValueError, EOFError, KeyError):
         return False
+    return (tokens.tokenizer_folder / "tokenizer.json").is_file() and not tokens.damaged_files()
 
 
-def _build(config: DataConfig, pretrained: Pretrained, folder: Path) -> None:
+def _lock(folder: Path) -> AcquireReturnProxy:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        say(f"waiting for another run that is preparing {folder}")
+        return lock.acquire()
+
+
+def _build(config: DataConfig, pretrained: Pretrained, benchmarks: Sequence[Benchmark], folder: Path) -> None:
+    for source in config.sources:
+        check_hub_columns(source)
     tokenizer = pretrained.tokenizer()
-    tokenizer.save_pretrained(folder / "tokenizer")
-    encoder = RowTokenizer(tokenizer, pretrained.name)
-    writer = TokenWriter(folder, config.canvas, encoder.vocabulary)
-    dropped: Counter[str] = Counter()
-    examples = [example for source in config.sources for example in read_examples(source, dropped)]
-    rows, prompt_len = encoder.encode(
-        [fill(config.prompt_template, {"prompt": e.question}) for e in examples],
-        [fill(config.response_template, {"response": e.response}) for e in examples],
-    )
-    limit = config.max_prompt_tokens or config.canvas
-    kept = [i for i, row in enumerate(rows) if len(row) <= config.canvas and prompt_len[i] <= limit]
-    dropped["too long"] = len(rows) - len(kept)
-    if not kept:
-        raise FlowlmError("every row is too long; raise data.canvas")
-    ids = np.concatenate([rows[i] for i in kept])
-    writer.add("train", ids, np.array(prompt_len)[kept], np.array([len(rows[i]) for i in kept]))
-    writer.finish({"dropped": dict(dropped)})
-    say(f"prepared {len(kept)} rows; dropped {dict(dropped)}")
+    row_tokenizer = RowTokenizer(tokenizer, pretrained.name)
+    remove_drafts(folder)
+    with atomic_folder(folder) as draft:
+        tokenizer.save_pretrained(draft / "tokenizer")
+        write_shards(config, row_tokenizer, benchmarks, draft)

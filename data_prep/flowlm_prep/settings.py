@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
 
 from flowlm.config import Section
-from flowlm_prep.sources import Source
+from flowlm_prep.columns import Source
 
 
 class Validation(Section):
@@ -29,10 +29,20 @@ class DataConfig(Section):
     deduplicate: bool = False  # keep only the first row of each question
     max_dropped: float = Field(0.5, ge=0, le=1)  # a source that loses a larger share stops the run
 
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_source_or_many(cls, value: Any) -> Any:
+        # Left to the union, one mistake would be reported once for each of its members.
+        if not isinstance(value, list):
+            return Source.model_validate(value)
+        if not value:
+            raise ValueError("needs at least one source")
+        return TypeAdapter(list[Source]).validate_python(value)
+
     @field_validator("prompt_template", "response_template")
     @classmethod
-    def _has_its_placeholder(cls, template: str, info: Any) -> str:
-        placeholder = "{" + info.field_name.removesuffix("_template") + "}"
+    def _has_its_placeholder(cls, template: str, info: ValidationInfo) -> str:
+        placeholder = "{" + str(info.field_name).removesuffix("_template") + "}"
         if placeholder not in template:
             raise ValueError(f"must contain {placeholder}")
         return template

@@ -1,43 +1,85 @@
-"""A source of training rows: a table, which of its rows count, and which columns hold what."""
+"""Reading a source: its selected rows as examples, and a count of those that were not."""
 
-from collections import Counter
+import fnmatch
+import re
 from collections.abc import Iterator
-from typing import Literal
-
-from pydantic import Field
+from typing import Any
 
 from flowlm.data.table_files import Row, column_key
-from flowlm.data.tables import Table, read_located_rows
-from flowlm.errors import FlowlmError, suggest
-from flowlm_prep.examples import Example, cell_text
-
-_USUAL_PAIRS = (("prompt", "response"), ("question", "answer"), ("problem", "solution"), ("input", "output"))
-
-
-class Source(Table):
-    format: Literal["text"] = "text"
-    prompt: str | None = None
-    response: str | None = None
-    weight: float = Field(1.0, gt=0)
+from flowlm.data.tables import check_table, declared_columns, is_on_hub, read_located_rows
+from flowlm.errors import FlowlmError
+from flowlm_prep.columns import Columns, Source, find_columns, require_columns
+from flowlm_prep.examples import BadCell, Dropped, Example, cell_text, unpacked
+from flowlm_prep.formats import make_example
+from flowlm_prep.report import Tally
 
 
-def _columns(source: Source, place: str, row: Row) -> tuple[str, str]:
-    if source.prompt and source.response:
-        pair = column_key(source.prompt), column_key(source.response)
-        for column in pair:
-            if column not in row:
-                raise FlowlmError(f"{place} has no column '{column}'; {suggest(column, row)}")
-        return pair
-    pairs = [pair for pair in _USUAL_PAIRS if set(pair) <= row.keys()]
-    if len(pairs) != 1:
-        raise FlowlmError(f"{place}: name the `prompt` and `response` columns among: {', '.join(row)}")
-    return pairs[0]
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)))
 
 
-def read_examples(source: Source, dropped: Counter[str]) -> Iterator[Example]:
+class _Filters:
+    def __init__(self, source: Source) -> None:
+        self._patterns = {
+            column_key(column): _any_of([allowed] if isinstance(allowed, str) else allowed)
+            for column, allowed in source.where.items()
+        }
+        self._minimums = [(path.split("."), minimum) for path, minimum in source.at_least.items()]
+
+    def refusal(self, row: Row) -> str | None:
+        for column, pattern in self._patterns.items():
+            if not pattern.fullmatch(cell_text(row, column)):
+                return f"not selected by {column}"
+        cells: Row = {}
+        for (column, *keys), minimum in self._minimums:
+            if column not in cells:
+                cells[column] = unpacked(row[column_key(column)])
+            if not _score(cells[column], keys) >= minimum:
+                return f"low {column}"
+        return None
+
+
+def _score(value: Any, keys: list[str]) -> float:
+    """The number under `keys`, bare or as `{"score": ...}`."""
+    try:
+        for key in keys:
+            value = value[key]
+        return float(value["score"] if isinstance(value, dict) else value)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Dropped(f"no score {'.'.join(keys)}".strip()) from error
+
+
+def read_examples(source: Source, tally: Tally) -> Iterator[Example | None]:
+    """One item a row: None where it is left out, so that a caller can show progress through a filter."""
+    filters = _Filters(source)
+    columns: Columns | None = None
     for place, row in read_located_rows(source):
-        question, response = (cell_text(row, column).strip() for column in _columns(source, place, row))
-        if question and response:
-            yield Example(question, response)
-        else:
-            dropped["empty prompt or response"] += 1
+        columns = columns or find_columns(source, row, place)
+        require_columns(columns.needed, row, place)
+        tally.read += 1
+        example = None
+        try:
+            if refusal := filters.refusal(row):
+                tally.set_aside[refusal] += 1
+            else:
+                example = make_example(row, columns, source.format)
+        except Dropped as reason:
+            tally.dropped[str(reason)] += 1
+        except BadCell as error:
+            raise FlowlmError(f"{place}: {error}") from error
+        yield example
+    if columns is None:
+        raise FlowlmError(f"{source.path} has no rows")
+
+
+def check_source(source: Source) -> None:
+    """Look at the first row. Not a Hub table's, so that a prepared recipe needs no network."""
+    check_table(source)
+    if not is_on_hub(source):
+        next(read_examples(source, Tally(source.path)))
+
+
+def check_hub_columns(source: Source) -> None:
+    """Compare with the dataset's card, before what may be a long download."""
+    if is_on_hub(source) and (columns := declared_columns(source)):
+        find_columns(source, columns, source.path)

@@ -1,8 +1,11 @@
 """Prompts and responses to token ids."""
 
+from __future__ import annotations
+
 from array import array
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -13,16 +16,25 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _REMEMBERED_PROMPTS = 1 << 18
+SPANNING_TOKEN = (
+    "rows have a token that would span prompt and response, so the two were tokenised apart; "
+    "move a trailing space from data.prompt_template to data.response_template"
+)
+UNKNOWN_TOKEN = "rows hold characters that the tokenizer cannot spell"
+
+
+class TokenizedRow(NamedTuple):
+    ids: array[int]  # prompt, response, one EOS
+    prompt_len: int
 
 
 class RowTokenizer:
     """A prompt always gets the ids that it has alone, because that is all that generation will see.
 
-    The response gets the rest of the joint tokenisation. Where one token would span both, it is
-    tokenised alone instead.
+    The response gets the rest of the joint tokenisation, or its own where a token would span both.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", name: str) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         if tokenizer.eos_token_id is None:
             raise FlowlmError(f"the tokenizer of '{name}' has no end-of-text token; set data.tokenizer")
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -30,32 +42,35 @@ class RowTokenizer:
         self.vocabulary = Vocabulary(
             len(tokenizer), tokenizer.eos_token_id, sorted(tokenizer.all_special_ids)
         )
+        self.warnings: Counter[str] = Counter()
+        # Byte-level tokenizers spell everything, and merely name their EOS as the unknown token.
+        self._unknown_id = (
+            None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+        )
         # A copy, because tokenizer.json may ask for truncation or padding.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
         self._prompt_ids: dict[str, array[int]] = {}
-        self.split_boundaries = 0
 
-    def _encode(self, texts: list[str]) -> list["array[int]"]:
+    def _encode(self, texts: list[str]) -> list[array[int]]:
         return [
             array("i", row.ids) for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)
         ]
 
-    def encode(
-        self, prompts: Sequence[str], responses: Sequence[str]
-    ) -> tuple[list["array[int]"], list[int]]:
-        """Each row's ids (prompt, response, one EOS), and each prompt's length."""
+    def encode(self, prompts: Sequence[str], responses: Sequence[str]) -> list[TokenizedRow]:
         if len(self._prompt_ids) > _REMEMBERED_PROMPTS:
             self._prompt_ids.clear()
-        unseen = list(set(prompts).difference(self._prompt_ids))
+        unseen = list({prompt for prompt in prompts if prompt not in self._prompt_ids})
         self._prompt_ids.update(zip(unseen, self._encode(unseen), strict=True))
         heads = [self._prompt_ids[prompt] for prompt in prompts]
         rows = self._encode([prompt + response for prompt, response in zip(prompts, responses, strict=True)])
         spanned = [i for i, head in enumerate(heads) if rows[i][: len(head)] != head]
         for i, response in zip(spanned, self._encode([responses[i] for i in spanned]), strict=True):
             rows[i] = heads[i] + response
-        self.split_boundaries += len(spanned)
+        self.warnings[SPANNING_TOKEN] += len(spanned)
+        if self._unknown_id is not None:
+            self.warnings[UNKNOWN_TOKEN] += sum(self._unknown_id in row for row in rows)
         for row in rows:
             row.append(self.vocabulary.eos_id)
-        return rows, [len(head) for head in heads]
+        return [TokenizedRow(row, len(head)) for row, head in zip(rows, heads, strict=True)]

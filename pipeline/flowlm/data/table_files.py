@@ -152,7 +152,7 @@ def _csv_rows(
                 keys = _column_keys(tuple(cells))
             elif len(cells) < len(keys) or any(map(str.strip, cells[len(keys) :])):
                 raise FlowlmError(
-                    f"{place} has {len(cells)} cells, but the header has {len(keys)} ({', '.join(keys)[:80]}); "
+                    f"{place} has {len(cells)} cells and the header {len(keys)} ({', '.join(keys)[:80]}); "
                     f"the header must come first, and a cell that holds {separator!r} must be in quotes"
                 )
             else:

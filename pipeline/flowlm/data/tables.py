@@ -4,6 +4,7 @@ import glob
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,12 @@ from pydantic import Field, model_validator
 
 from flowlm.config import Section
 from flowlm.data.arithmetic import arithmetic_rows
-from flowlm.data.table_files import SUFFIXES, Located, Row, read_file, suffix_of, with_column_keys
+from flowlm.data.table_files import SUFFIXES, Located, Row, column_key, read_file, suffix_of, with_column_keys
 from flowlm.digests import fingerprint, input_checksum
 from flowlm.errors import FlowlmError, first_line, suggest
 
 _SYNTHETIC = {"synthetic:arithmetic": arithmetic_rows}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev"}
 
 
@@ -121,39 +121,51 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     chosen = [file for file in words if set(re.split(r"[^a-z]+", split.lower())) <= words[file]]
     if splits and not chosen:
         raise FlowlmError(
-            f"{folder} has files for {', '.join(sorted(splits))} but none for '{split}'; set `split` or use a glob"
+            f"{folder} has files for {', '.join(sorted(splits))} but not '{split}'; set `split` or use a glob"
         )
     return chosen or list(words)
 
 
-def _hub_error(table: Table, error: Exception) -> FlowlmError:
-    return FlowlmError(
-        f"'{table.path}' is not a local path, and loading it from the Hub failed: {first_line(error)}"
-    )
+@contextmanager
+def _hub_errors(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except FlowlmError:
+        raise
+    except Exception as error:
+        raise FlowlmError(
+            f"'{table.path}' is not a local path, and loading it from the Hub failed: {first_line(error)}"
+        ) from error
 
 
 def _hub_commit(table: Table) -> str:
-    if table.revision and _COMMIT.fullmatch(table.revision):
-        return table.revision
-    from huggingface_hub import HfApi
+    """Needs no network for a commit, or for a branch that was resolved on this machine before."""
+    from huggingface_hub import resolve_revision
 
-    try:
-        return str(HfApi().dataset_info(table.path, revision=table.revision, timeout=20).sha)
-    except Exception as error:
-        raise _hub_error(table, error) from error
+    with _hub_errors(table):
+        return resolve_revision(table.path, repo_type="dataset", revision=table.revision).resolved
+
+
+def declared_columns(table: Table) -> list[str]:
+    """A Hub table's columns according to its card, which may name none. Downloads no rows."""
+    import datasets
+
+    with _hub_errors(table):
+        builder = datasets.load_dataset_builder(table.path, table.name, revision=_hub_commit(table))
+    return [column_key(name) for name in builder.info.features or []]
 
 
 def _hub_rows(table: Table) -> Iterator[Located]:
     import datasets
 
-    commit = _hub_commit(table)
-    try:
+    with _hub_errors(table):
         # A few rows are streamed. A whole split is downloaded, which resumes and is kept for other recipes.
-        streaming = table.limit is not None
         dataset = datasets.load_dataset(
-            table.path, table.name, split=table.split, revision=commit, streaming=streaming
+            table.path,
+            table.name,
+            split=table.split,
+            revision=_hub_commit(table),
+            streaming=bool(table.limit),
         )
         for number, row in enumerate(dataset, 1):
             yield f"{table.path} row {number}", with_column_keys(row)
-    except Exception as error:
-        raise _hub_error(table, error) from error
