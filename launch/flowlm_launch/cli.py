@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from flowlm.errors import FlowlmError
-from flowlm_launch.commands import stages
+from flowlm_launch.commands import score, stages
 
-COMMAND_GROUPS = (stages,)
+COMMAND_GROUPS = (stages, score)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
