@@ -43,7 +43,7 @@ class Source(Table):
     origin: str | None = None
     where: dict[str, str | list[str]] = Field(default_factory=dict)
     at_least: dict[str, float] = Field(default_factory=dict)
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
 
     @model_validator(mode="after")
     def _every_column_is_read(self) -> Self:

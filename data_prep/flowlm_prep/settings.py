@@ -11,23 +11,23 @@ from flowlm_prep.columns import Source
 class Validation(Section):
     """Whole problem groups kept out of training."""
 
-    fraction: float = Field(0.1, gt=0, lt=1)
-    max_rows: int | None = Field(1024, gt=0)
+    fraction: float = Field(default=0.1, gt=0, lt=1)
+    max_rows: int | None = Field(default=1024, gt=0)
 
 
 class DataConfig(Section):
     train: Source | list[Source]
     tokenizer: str | None = None  # None: the encoder's
     tokenizer_revision: str | None = None
-    canvas: int = Field(1024, ge=3)
-    max_prompt_tokens: int | None = Field(None, gt=0)
+    canvas: int = Field(default=1024, ge=3)
+    max_prompt_tokens: int | None = Field(default=None, gt=0)
     prompt_template: str = "Question: {prompt}\nAnswer:"
     response_template: str = " {response}"
     validation: Validation | None = None
     decontaminate: bool = True
     group_similar: bool = True  # near-duplicate questions share a group, as identical ones always do
     deduplicate: bool = False  # keep only the first row of each question
-    max_dropped: float = Field(0.5, ge=0, le=1)  # a source that loses a larger share stops the run
+    max_dropped: float = Field(default=0.5, ge=0, le=1)  # a source that loses a larger share stops the run
 
     @field_validator("train", mode="before")
     @classmethod

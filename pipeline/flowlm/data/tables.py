@@ -28,9 +28,9 @@ class Table(Section):
     name: str | None = None  # a Hub dataset's configuration
     split: str = "train"
     revision: str | None = None
-    limit: int | None = Field(None, gt=0)  # only the first rows
-    header: list[str] | None = Field(None, min_length=1)  # for CSV files that have none
-    separator: str | None = Field(None, min_length=1, max_length=1)
+    limit: int | None = Field(default=None, gt=0)  # only the first rows
+    header: list[str] | None = Field(default=None, min_length=1)  # for CSV files that have none
+    separator: str | None = Field(default=None, min_length=1, max_length=1)
 
     @model_validator(mode="before")
     @classmethod
