@@ -5,13 +5,23 @@ from pathlib import Path
 from flowlm.errors import FlowlmError, suggest
 from flowlm.evaluation.tasks.base import Problem, Task
 from flowlm.evaluation.tasks.config import TaskConfig
+from flowlm.evaluation.tasks.evalplus_releases import HumanEval, HumanEvalPlus, Mbpp378
 from flowlm.evaluation.tasks.exact import Exact
+from flowlm.evaluation.tasks.math500 import Math500
+from flowlm.evaluation.tasks.mbpp500 import Mbpp500
+from flowlm.evaluation.tasks.mmlu import Mmlu
 from flowlm.evaluation.tasks.numeric import Gsm8k, Numeric
 
 __all__ = ["TASKS", "Problem", "Task", "TaskConfig", "check_task", "load_task", "task_identity"]
 
 TASKS: dict[str, type[Task]] = {
     "gsm8k": Gsm8k,
+    "math500": Math500,
+    "humaneval": HumanEval,
+    "humaneval-plus": HumanEvalPlus,
+    "mbpp-378": Mbpp378,
+    "mbpp-500": Mbpp500,
+    "mmlu": Mmlu,
     "numeric": Numeric,
     "exact": Exact,
 }
