@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,7 @@ def run_programs(config: SandboxConfig, tests: dict[str, Any], programs: Sequenc
             [*python, "-c", _WORKER.read_text(encoding="utf-8")],
             input=pickle.dumps(job, protocol=4),
             capture_output=True,
+            env=None if config.command else {},
             timeout=_START_SECONDS + (len(programs) + 2) * program_seconds,
         )
     except OSError as error:
@@ -97,10 +99,17 @@ def _bubblewrap_command() -> list[str]:
     packages = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
     packages += [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
     command = [bwrap, "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
-    command += ["--clearenv", "--setenv", "PYTHONPATH", ":".join(dict.fromkeys(packages))]
+    command += ["--setenv", "PYTHONPATH", ":".join(dict.fromkeys(packages))]
     # Fixed hashing keeps the verdict of a program that depends on set order the same in every run.
-    command += ["--setenv", "PYTHONHASHSEED", "0", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"]
+    command += ["--setenv", "PYTHONHASHSEED", "0", *_scratch_size_option(bwrap), "--tmpfs", "/tmp"]
     for path in dict.fromkeys([*_SYSTEM_PATHS, python, *libraries, *packages]):
         command += ["--ro-bind-try", path, path]
     command += ["--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
     return [*command, python, "-S"]
+
+
+@cache
+def _scratch_size_option(bwrap: str) -> list[str]:
+    """bubblewrap has had it only since 0.7, and clusters often run older ones."""
+    usage = subprocess.run([bwrap, "--help"], capture_output=True).stdout
+    return ["--size", str(_SCRATCH_BYTES)] if b"--size" in usage else []
