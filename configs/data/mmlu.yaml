@@ -5,6 +5,7 @@ data:
     - path: cais/mmlu
       name: all
       split: auxiliary_train
+      revision: c30699e8356da336a370243923dbaf21066bb9fe
       format: multiple_choice
   tokenizer: Qwen/Qwen3-Embedding-0.6B
   tokenizer_revision: 97b0c614be4d77ee51c0cef4e5f07c00f9eb65b3

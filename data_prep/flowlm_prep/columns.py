@@ -41,7 +41,7 @@ class Source(Table):
     answer: str | None = None
     choices: str | list[str] | None = None
     origin: str | None = None
-    where: dict[str, str | list[str]] = Field(default_factory=dict)
+    where: dict[str, str | int | bool | list[str | int]] = Field(default_factory=dict)
     at_least: dict[str, float] = Field(default_factory=dict)
     weight: float = Field(default=1.0, gt=0)
 

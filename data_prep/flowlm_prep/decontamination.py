@@ -1,14 +1,15 @@
 """Finding benchmark questions and solutions in training rows."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from rensa import RMinHash, RMinHashLSH
 
-from flowlm_prep.formats import parse_python
+from flowlm.evaluation.tasks.programs import parse_program
 from flowlm_prep.held_out import Benchmark, HeldOut
-from flowlm_prep.similarity import Words, leaks, minhashes, shingles, words_of
+from flowlm_prep.similarity import Words, leaks, minhashes, shingles, spellings
 
 # The faintest match is a six-word question with two words changed: it shares 3 of 11 word pairs.
 # With bands of two hashes, that is missed once in 20,000 times.
@@ -34,7 +35,7 @@ def _word_pair_hashes(texts: Sequence[Words]) -> list[RMinHash]:
 
 def _syntax(program: str) -> str | None:
     """A program without its layout, comments and docstrings."""
-    tree = parse_python(program)
+    tree = parse_program(program)
     if tree is None:
         return None
     for node in ast.walk(tree):
@@ -55,14 +56,12 @@ class HeldOutIndex:
         self._function_names: set[tuple[str, ...]] = set()
         for benchmark in sorted(benchmarks, key=lambda benchmark: benchmark.name):
             for item in benchmark.load():
-                for text in filter(str.strip, _wordings(item)):
-                    questions.setdefault(tuple(words_of(text)), benchmark.name)
+                for words in itertools.chain.from_iterable(map(spellings, _wordings(item))):
+                    questions.setdefault(tuple(words), benchmark.name)
                 if item.solution and (syntax := _syntax(item.solution)):
                     self._programs.setdefault(syntax, benchmark.name)
                     self._function_names.add(tuple(_FUNCTION_NAME.findall(item.solution)))
         self._questions = list(questions.items())
-        # Lost punctuation joins words ("2-hour", "2hour"), so letters alone are compared as well.
-        self._by_letters = {"".join(words): name for words, name in reversed(self._questions)}
         self._hashes = _word_pair_hashes(list(questions))
         self._lsh = RMinHashLSH(_LEAST_SIMILARITY, _PERMUTATIONS, _BANDS)
         self._lsh.insert_many(self._hashes)
@@ -71,12 +70,12 @@ class HeldOutIndex:
         """For each text, the name of a benchmark that it leaks."""
         if not self._questions:
             return [None] * len(texts)
-        pairs = zip(texts, _word_pair_hashes(texts), strict=True)
-        return [self._by_letters.get("".join(words)) or self._near(words, hashes) for words, hashes in pairs]
+        return list(map(self._near, texts, _word_pair_hashes(texts)))
 
     def _near(self, words: Words, hashes: RMinHash) -> str | None:
-        similar = [i for i in self._lsh.query(hashes) if hashes.jaccard(self._hashes[i]) >= _LEAST_SIMILARITY]
-        candidates = (self._questions[i] for i in sorted(similar))
+        found = ((hashes.jaccard(self._hashes[i]), i) for i in self._lsh.query(hashes))
+        similar = sorted((pair for pair in found if pair[0] >= _LEAST_SIMILARITY), reverse=True)
+        candidates = (self._questions[i] for _, i in similar)
         return next((name for held_out, name in candidates if leaks(words, held_out)), None)
 
     def match_solution(self, response: str) -> str | None:

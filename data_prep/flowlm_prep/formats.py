@@ -1,12 +1,11 @@
 """The shapes of response that the tasks are trained on, and the rows that each refuses."""
 
-import ast
 import re
 import string
-import warnings
 
 from flowlm.data.multiple_choice import format_question
 from flowlm.data.table_files import Row
+from flowlm.evaluation.tasks.programs import parse_program
 from flowlm_prep.chats import chat_example
 from flowlm_prep.columns import Columns
 from flowlm_prep.examples import BadCell, Dropped, Example, as_text, cell_text, unpacked
@@ -86,18 +85,10 @@ def boxed_response(solution: str, answer: str) -> str:
     return f"{solution}\nFinal answer: $\\boxed{{{answer}}}$".lstrip()
 
 
-def parse_python(code: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about invalid escapes in the corpus's code
-            return ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def python_response(text: str) -> str:
     fenced = _PYTHON_FENCE.fullmatch(text)
     code = fenced[1].strip() if fenced else text
-    if parse_python(code) is None:
+    if parse_program(code) is None:
         raise Dropped("not valid Python")
     return code
 

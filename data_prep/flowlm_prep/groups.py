@@ -1,5 +1,6 @@
 """Problem groups: questions that are near-duplicates of each other, or derived from one another."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,8 +10,45 @@ from flowlm.progress import progress
 from flowlm.randomness import derive_rng
 from flowlm_prep.similarity import Words, minhashes, overlap, shingles
 
-# Matching questions share at least 0.4 of their 5-grams, so they agree in ten of these bands on average.
-_BANDS, _LEAST_AGREEING = 64, 3
+# Overlapping questions share at least 0.4 of their 5-grams. The estimate errs by about 0.04.
+_PERMUTATIONS, _LEAST_SIMILARITY = 128, 0.27
+# Comparing all pairs in a larger bucket would be quadratic on templated text, so only neighbours are.
+_SMALL_BUCKET = 8
+
+
+class Components:
+    """Union-find over the numbers below `count`. The smallest of a component names it."""
+
+    def __init__(self, count: int) -> None:
+        self._parent = array("q", range(count))
+
+    def root(self, item: int) -> int:
+        parent = self._parent
+        while parent[item] != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    def join(self, first: int, second: int) -> None:
+        low, high = sorted((self.root(first), self.root(second)))
+        self._parent[high] = low
+
+    def roots(self) -> np.ndarray:
+        roots = np.array(self._parent)
+        while (roots != (above := roots[roots])).any():
+            roots = above
+        return roots
+
+
+def _bucket_pairs(keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    order = np.argsort(keys, kind="stable")
+    ranked = keys[order]
+    size = np.searchsorted(ranked, ranked, "right") - np.searchsorted(ranked, ranked, "left")
+    for distance in range(1, _SMALL_BUCKET):
+        is_pair = ranked[:-distance] == ranked[distance:]
+        if distance > 1:
+            is_pair &= size[distance:] <= _SMALL_BUCKET
+        yield order[:-distance][is_pair], order[distance:][is_pair]
 
 
 class SimilarQuestions:
@@ -18,53 +56,37 @@ class SimilarQuestions:
 
     def __init__(self) -> None:
         self._texts: list[str] = []
-        self._bands: list[np.ndarray] = []
+        self._hashes = array("H")  # the low 16 bits of each are enough, and two make a band's key
 
     def extend(self, questions: Sequence[Words]) -> None:
         self._texts += map(" ".join, questions)
-        hashes = minhashes([shingles(words, 5) for words in questions], 2 * _BANDS)
-        digests = np.array([each.digest() for each in hashes], dtype=np.uint32).reshape(-1, _BANDS, 2)
-        self._bands.append(digests[..., 0] * np.uint32(0x9E3779B1) + digests[..., 1])
+        hashes = minhashes([shingles(words, 5) for words in questions], _PERMUTATIONS)
+        self._hashes.frombytes(np.array([each.digest() for each in hashes]).astype(np.uint16).tobytes())
 
-    def candidates(self) -> Iterator[list[int]]:
-        """Neighbours within each MinHash bucket. All pairs would be quadratic on templated text."""
-        bands = np.concatenate(self._bands)  # [questions, bands]
-        self._bands = [bands]
-        for band in progress(range(_BANDS), label="grouping", unit="band"):
-            order = np.argsort(bands[:, band], kind="stable")
-            ranked = bands[order, band]
-            pairs = np.stack([order[:-1], order[1:]], axis=1)[ranked[:-1] == ranked[1:]]
-            agreeing = (bands[pairs[:, 0]] == bands[pairs[:, 1]]).sum(axis=1)
-            yield from pairs[agreeing >= _LEAST_AGREEING].tolist()
-
-    def overlap(self, first: int, second: int) -> bool:
-        return overlap(self._texts[first].split(), self._texts[second].split(), coverage=0.90)
+    def join_overlapping(self, components: Components) -> None:
+        hashes = np.asarray(self._hashes).reshape(-1, _PERMUTATIONS)
+        compared: set[int] = set()
+        for keys in progress(hashes.view(np.uint32).T, label="grouping", unit="band"):
+            roots = components.roots()
+            for left, right in _bucket_pairs(keys):
+                pairs = np.stack([left, right], axis=1)[roots[left] != roots[right]]
+                similarity = (hashes[pairs[:, 0]] == hashes[pairs[:, 1]]).mean(axis=1)
+                for first, second in pairs[similarity >= _LEAST_SIMILARITY].tolist():
+                    pair = first * len(hashes) + second
+                    if pair not in compared and components.root(first) != components.root(second):
+                        compared.add(pair)
+                        if overlap(self._texts[first].split(), self._texts[second].split(), coverage=0.90):
+                            components.join(first, second)
 
 
 def find_groups(count: int, links: Iterable[tuple[int, int]], similar: SimilarQuestions | None) -> np.ndarray:
-    """For each question, the first question of its connected component."""
-    parent = list(range(count))
-
-    def root(question: int) -> int:
-        while parent[question] != question:
-            parent[question] = parent[parent[question]]
-            question = parent[question]
-        return question
-
-    def join(first: int, second: int) -> None:
-        low, high = sorted((root(first), root(second)))
-        parent[high] = low
-
+    """For each question, the first question of its group."""
+    components = Components(count)
     for first, second in links:
-        join(first, second)
+        components.join(first, second)
     if similar is not None:
-        compared = set()
-        for first, second in similar.candidates():
-            if root(first) != root(second) and (pair := first * count + second) not in compared:
-                compared.add(pair)
-                if similar.overlap(first, second):
-                    join(first, second)
-    return np.array([root(question) for question in range(count)], dtype=np.int64)
+        similar.join_overlapping(components)
+    return components.roots()
 
 
 def choose_validation_groups(group_of_question: np.ndarray, fraction: float) -> np.ndarray:

@@ -6,8 +6,8 @@ from pathlib import Path
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from flowlm.data.tables import Table, table_identity
-from flowlm.data.tokens import TokenSet
-from flowlm.digests import fingerprint
+from flowlm.data.tokens import TokenSet, TokenWriter
+from flowlm.digests import file_checksum, fingerprint
 from flowlm.errors import FlowlmError, first_line
 from flowlm.pretrained import Pretrained
 from flowlm.progress import say
@@ -15,14 +15,14 @@ from flowlm.storage import NewerFormatError, atomic_folder, remove_drafts
 from flowlm_prep.held_out import Benchmark, HeldOut
 from flowlm_prep.report import describe
 from flowlm_prep.settings import DataConfig
-from flowlm_prep.sharding import write_shards
+from flowlm_prep.sharding import write_rows
 from flowlm_prep.sources import check_hub_columns, check_source
 from flowlm_prep.tokenizing import RowTokenizer
 
 __all__ = ["Benchmark", "DataConfig", "HeldOut", "check_data", "prepare", "tokens_folder"]
 
 # Raise this whenever the same settings and input would give other shards.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 
 
 def check_data(config: DataConfig) -> None:
@@ -69,11 +69,18 @@ def _is_sound(folder: Path) -> bool:
     try:
         tokens = TokenSet(folder)
         tokens.response_tokens()
+        return (
+            tokens.report["tokenizer_checksums"] == _checksums(tokens.tokenizer_folder)
+            and not tokens.damaged_files()
+        )
     except NewerFormatError:
         raise
     except (FlowlmError, OSError, ValueError, EOFError, KeyError):
         return False
-    return (tokens.tokenizer_folder / "tokenizer.json").is_file() and not tokens.damaged_files()
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {file.name: file_checksum(file) for file in sorted(folder.iterdir()) if file.is_file()}
 
 
 def _lock(folder: Path) -> AcquireReturnProxy:
@@ -94,4 +101,6 @@ def _build(config: DataConfig, pretrained: Pretrained, benchmarks: Sequence[Benc
     remove_drafts(folder)
     with atomic_folder(folder) as draft:
         tokenizer.save_pretrained(draft / "tokenizer")
-        write_shards(config, row_tokenizer, benchmarks, draft)
+        writer = TokenWriter(draft, config.canvas, row_tokenizer.vocabulary)
+        report = write_rows(config, row_tokenizer, benchmarks, writer, scratch=draft)
+        writer.finish({**report, "tokenizer_checksums": _checksums(draft / "tokenizer")})

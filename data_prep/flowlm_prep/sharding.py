@@ -5,6 +5,7 @@ import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,14 @@ from flowlm_prep.tokenizing import RowTokenizer, TokenizedRow
 _BATCH_ROWS = 2048
 
 
-def write_shards(
-    config: DataConfig, tokenizer: RowTokenizer, benchmarks: Sequence[Benchmark], folder: Path
-) -> None:
+def write_rows(
+    config: DataConfig,
+    tokenizer: RowTokenizer,
+    benchmarks: Sequence[Benchmark],
+    writer: TokenWriter,
+    scratch: Path,
+) -> dict[str, Any]:
+    """Returns the report. The tokens wait in `scratch` between the passes."""
     held_out = HeldOutIndex(benchmarks)
     # Groups decide only what is held out, so a corpus that holds nothing out is spared finding them.
     questions = Questions(
@@ -36,7 +42,7 @@ def write_shards(
     )
     tallies = [Tally(source.path) for source in config.sources]
     question_of_row = array("i")
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(dir=scratch) as file:
         spool = Spool(file)
         for source, tally in zip(config.sources, tallies, strict=True):
             for examples in _batches(source, tally):
@@ -55,10 +61,9 @@ def write_shards(
             tally.check(config.max_dropped)
         source_of_row = np.repeat(np.arange(len(tallies)), [tally.kept for tally in tallies])
         copies = select_rows(config, questions, np.asarray(question_of_row), source_of_row, tallies)
-        writer = TokenWriter(folder, config.canvas, tokenizer.vocabulary)
         spool.write_to(writer, copies)
     sizes = {split: int(counts.sum()) for split, counts in copies.items()}
-    writer.finish(make_report(tallies, sizes, tokenizer.warnings))
+    return make_report(tallies, sizes, tokenizer.warnings)
 
 
 def _batches(source: Source, tally: Tally) -> Iterator[list[Example]]:

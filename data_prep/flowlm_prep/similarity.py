@@ -13,7 +13,7 @@ _MINHASH_SEED = 20260702
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W_{_UNSPACED}]+(?:\.\d+)?|[{_UNSPACED}]")
-_INSIDE_A_WORD = re.compile(r"['\u2019]|,(?<=\d,)(?=\d{3}\b)")
+_PUNCTUATION = re.compile(r"[^\w\s]")
 _SHORTEST_QUOTED = 10
 
 
@@ -25,7 +25,14 @@ def collapsed(text: str) -> str:
 def words_of(text: str) -> list[str]:
     """The words without case or punctuation. A text that has none is its own one word."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    return _WORD.findall(_INSIDE_A_WORD.sub("", folded)) or [collapsed(folded)]
+    return _WORD.findall(folded) or [collapsed(folded)]
+
+
+def spellings(text: str) -> list[list[str]]:
+    """The words as written, and as in copies that lost the punctuation: "2.50" as "250" and as "2 50"."""
+    bare = _PUNCTUATION.sub("", text)
+    copies = (text, bare, bare.replace("_", ""), _PUNCTUATION.sub(" ", text))
+    return [words_of(copy) for copy in copies if copy.strip()]
 
 
 def shingles(words: Words, size: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flowlm.data.table_files import Row, column_key
@@ -14,14 +14,14 @@ from flowlm_prep.formats import make_example
 from flowlm_prep.report import Tally
 
 
-def _any_of(patterns: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)))
+def _any_of(patterns: Sequence[str | int]) -> re.Pattern[str]:
+    return re.compile("|".join(fnmatch.translate(str(pattern)) for pattern in patterns))
 
 
 class _Filters:
     def __init__(self, source: Source) -> None:
         self._patterns = {
-            column_key(column): _any_of([allowed] if isinstance(allowed, str) else allowed)
+            column_key(column): _any_of(allowed if isinstance(allowed, list) else [allowed])
             for column, allowed in source.where.items()
         }
         self._minimums = [(path.split("."), minimum) for path, minimum in source.at_least.items()]

@@ -90,7 +90,8 @@ def _synthetic_rows(table: Table) -> list[dict[str, str]]:
 def _files(table: Table) -> list[Path]:
     path = Path(table.path).expanduser()
     if path.is_dir():
-        return _files_of_split(path, table.split)
+        is_hub_copy = table.name and (path / table.name).is_dir()
+        return _files_of_split(path / str(table.name) if is_hub_copy else path, table.split)
     if path.exists():
         files = [path]
     elif any(wildcard in table.path for wildcard in "*?["):
@@ -108,22 +109,24 @@ def _files(table: Table) -> list[Path]:
     return files
 
 
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", name.lower()))
+
+
 def _files_of_split(folder: Path, split: str) -> list[Path]:
     """All of a folder's tables, unless their names tell splits apart: test files are never trained on."""
-    words = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
-        for file in sorted(folder.rglob("*"))
-        if suffix_of(file) in SUFFIXES and not any(p.startswith(".") for p in file.relative_to(folder).parts)
-    }
-    if not words:
+    found = sorted(file.relative_to(folder) for file in folder.rglob("*") if suffix_of(file) in SUFFIXES)
+    names = [file.as_posix() for file in found if not any(part.startswith(".") for part in file.parts)]
+    if not names:
         raise FlowlmError(f"{folder} holds no {', '.join(SUFFIXES)} files")
-    splits = _SPLIT_NAMES & set().union(*words.values())
-    chosen = [file for file in words if set(re.split(r"[^a-z]+", split.lower())) <= words[file]]
-    if splits and not chosen:
+    # The Hub's own naming comes first, so that "train" does not also take "train_5M".
+    hub_style = re.compile(rf"(^|/){re.escape(split)}([/.]|-\d+-of-)", re.IGNORECASE)
+    chosen = list(filter(hub_style.search, names)) or [n for n in names if _words(split) <= _words(n)]
+    if not chosen and (splits := _SPLIT_NAMES & _words(" ".join(names))):
         raise FlowlmError(
             f"{folder} has files for {', '.join(sorted(splits))} but not '{split}'; set `split` or use a glob"
         )
-    return chosen or list(words)
+    return [folder / name for name in chosen or names]
 
 
 @contextmanager
@@ -167,5 +170,11 @@ def _hub_rows(table: Table) -> Iterator[Located]:
             revision=_hub_commit(table),
             streaming=bool(table.limit),
         )
-        for number, row in enumerate(dataset, 1):
+        batches = dataset.iter(batch_size=min(table.limit or 2048, 2048))
+        rows = (
+            dict(zip(batch, cells, strict=True))
+            for batch in batches
+            for cells in zip(*batch.values(), strict=True)
+        )
+        for number, row in enumerate(rows, 1):
             yield f"{table.path} row {number}", with_column_keys(row)
