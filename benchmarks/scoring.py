@@ -3,7 +3,7 @@
     python benchmarks/scoring.py DATA_FOLDER [--tasks gsm8k math500 humaneval] [--seeds 16] [--json FILE]
 
 DATA_FOLDER is laid out like FLOWLM_TEST_DATA. Even seeds answer with the benchmark's own solution and odd
-seeds wrongly. No two responses are equal, so none is judged from a cache, and no program loops.
+seeds wrongly. No two responses to a problem are equal, and no program loops.
 """
 
 import argparse

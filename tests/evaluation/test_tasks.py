@@ -187,6 +187,8 @@ def test_a_users_file_with_its_own_columns(tmp_path):
     config = file_config(tmp_path, text, id_column="key", question_column="Problem", answer_column="RESULT")
     expected = [Problem("x", "Sum?", "1200"), Problem("y", "Half?", "0.5"), Problem("z", "Tiny?", "0.00001")]
     assert load_task(config).problems == expected
+    config = file_config(tmp_path, "question,answer\nq,180.0\nr,\N{MINUS SIGN}3")
+    assert [problem.answer for problem in load_task(config).problems] == ["180", "-3"]
 
 
 @pytest.mark.parametrize(

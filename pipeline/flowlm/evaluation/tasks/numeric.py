@@ -51,7 +51,9 @@ class Numeric(Task):
         ]
 
     def _problem(self, problem_id: str, row: Row) -> Problem:
-        gold = self._answer(row).rpartition("####")[2].strip()
+        gold = self._answer(row).rpartition("####")[2].strip().replace("\N{MINUS SIGN}", "-")
+        # Data frames write 18.0 and 1e-05, and the strict rule compares spellings.
+        gold = gold.removesuffix(".0")
         if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]?\d{1,2}", gold):
             gold = f"{Decimal(gold):f}"
         if not _GOLD.fullmatch(gold) or normalize_number(gold) is None:
