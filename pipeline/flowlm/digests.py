@@ -20,11 +20,11 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
-def input_checksum(path: Path, cache_dir: Path) -> str:
-    """The checksum of a user's file, which may be huge: it is read again only once it has been touched."""
+def input_checksum(path: Path, cache_dir: Path, *, reread: bool = False) -> str:
+    """The checksum of a file that may be huge: unless `reread`, it is read again only once touched."""
     status = path.stat()
     identity = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = cache_dir / "checksums" / fingerprint(identity)
-    if not memo.exists():
+    if reread or not memo.exists():
         write_text(memo, file_checksum(path))
     return memo.read_text()

@@ -1,10 +1,12 @@
 """Where a pretrained model's files are, and which exact version they hold."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import tqdm
 
 from flowlm.digests import fingerprint, input_checksum
 from flowlm.errors import FlowlmError, first_line
@@ -16,6 +18,26 @@ if TYPE_CHECKING:
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["*.safetensors"]
 _NOT_THE_MODEL = ["*/*"]
+
+
+class _SilentBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})
+
+
+@functools.cache
+def _download(name: str, commit: str, weights: bool) -> Path:
+    try:
+        folder = snapshot_download(
+            name,
+            revision=commit,
+            allow_patterns=_TOKENIZER_FILES + (_WEIGHT_FILES if weights else []),
+            ignore_patterns=_NOT_THE_MODEL,
+            tqdm_class=None if weights else _SilentBar,
+        )
+    except Exception as error:
+        raise FlowlmError(f"cannot download '{name}': {first_line(error)}") from error
+    return Path(folder)
 
 
 @dataclass(frozen=True)
@@ -39,15 +61,7 @@ class Pretrained:
     def folder(self, *, weights: bool) -> Path:
         if self.commit is None:
             return Path(self.name)
-        patterns = _TOKENIZER_FILES + (_WEIGHT_FILES if weights else [])
-        try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=self.commit, allow_patterns=patterns, ignore_patterns=_NOT_THE_MODEL
-                )
-            )
-        except Exception as error:
-            raise FlowlmError(f"cannot download '{self.name}': {first_line(error)}") from error
+        return _download(self.name, self.commit, weights)
 
     def files(self, *, weights: bool) -> list[Path]:
         folder = self.folder(weights=weights)

@@ -1,0 +1,3 @@
+# Turns ELF into ELF-REG.
+repa: {enabled: true}
+reg: {enabled: true}

@@ -1,0 +1,255 @@
+"""The builder: turns a recipe into the objects that the stages work with. Nothing below it sees a recipe."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flowlm.data.batches import FeatureSource, LiveFeature
+from flowlm.data.shards import ShardReader
+from flowlm.data.tokens import TokenSet
+from flowlm.devices import Precision, PrecisionChoice, resolve_precision
+from flowlm.digests import fingerprint
+from flowlm.errors import FlowlmError
+from flowlm.evaluation.generation import fit_prompts
+from flowlm.evaluation.tasks import TaskConfig, check_task, load_task, task_identity
+from flowlm.methods.elf import ElfMethod
+from flowlm.methods.elf_generator import BUNDLED_ENCODER, ElfSpec, EncoderSpec
+from flowlm.methods.features import EncoderFeature, TeacherFeature
+from flowlm.methods.interface import Method
+from flowlm.methods.prompting import Prompter
+from flowlm.models.elf import ElfNetwork, ElfShape
+from flowlm.pretrained import Pretrained
+from flowlm.run_folder import RunFolder
+from flowlm_launch.recipe import Recipe, load_recipe
+from flowlm_prep.cache import CacheJob, Feature
+from flowlm_prep.cache_checks import check_layer, check_vocabularies, width_of
+from flowlm_prep.prepare import Benchmark, HeldOut, check_data, prepare, tokens_folder
+from flowlm_prep.tiny_models import find_frozen
+
+
+def _held_out(config: TaskConfig) -> list[HeldOut]:
+    return [HeldOut(problem.question, problem.solution) for problem in load_task(config).problems]
+
+
+class Experiment:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.folder = RunFolder(Path(recipe.output))
+        self.cache_dir = Path(recipe.cache.dir)
+
+    @cached_property
+    def frozen(self) -> dict[str, Pretrained]:
+        """The encoder, and the teacher if there is one."""
+        recipe = self.recipe
+        configs = {"encoder": recipe.encoder, **({"teacher": recipe.teacher} if recipe.has_teacher else {})}
+        return {role: find_frozen(c.model, c.revision, self.cache_dir) for role, c in configs.items()}
+
+    @cached_property
+    def tokenizer(self) -> Pretrained:
+        data = self.recipe.data
+        if data.tokenizer is None:
+            return self.frozen["encoder"]
+        return find_frozen(data.tokenizer, data.tokenizer_revision, self.cache_dir)
+
+    def check(self) -> None:
+        """Refuse what can be seen to be wrong without loading a model or reading the corpus."""
+        recipe = self.recipe
+        check_data(recipe.data)
+        check_layer(self.frozen["encoder"], "encoder.layer", recipe.encoder.layer, recipe.data.canvas)
+        for name, term in (("repa", recipe.repa), ("reg", recipe.reg)):
+            if term.enabled:
+                check_layer(
+                    self.frozen["teacher"], f"{name}.teacher_layer", term.teacher_layer, recipe.data.canvas
+                )
+        check_vocabularies(self.tokenizer, self.frozen)
+
+    def check_resume(self) -> None:
+        """As far as the recipe alone shows; training compares the data and the frozen models too."""
+        if status := self.folder.status():
+            self.folder.refuse_changes(status["settings"], self._settings_without_data())
+
+    def check_evaluations(self, only: Sequence[str] = ()) -> None:
+        """That this machine could score them."""
+        for name, config in self.recipe.eval.items():
+            try:
+                if name in only or not only:
+                    check_task(config)
+            except FlowlmError as error:
+                raise FlowlmError(f"eval.{name}: {error}") from error
+
+    def check_prompts(self) -> None:
+        """That every evaluation's prompts will fit the canvas."""
+        data = self.recipe.data
+        prompter = Prompter(
+            self.tokens.tokenizer_folder, data.prompt_template, data.canvas, data.max_prompt_tokens
+        )
+        for name, config in self.recipe.eval.items():
+            try:
+                fit_prompts(prompter, load_task(config).problems, config.cut_prompts_at)
+            except FlowlmError as error:
+                raise FlowlmError(f"eval.{name}: {error}") from error
+
+    def download_models(self) -> None:
+        """So that nodes without a network find them in the Hugging Face cache."""
+        for model in self.frozen.values():
+            model.folder(weights=True)
+
+    def earlier(self) -> "Experiment | None":
+        """The run that must be trained before this one can start, if it has not come far enough yet."""
+        init = self.recipe.init
+        if init is None or self.folder.status() is not None:
+            return None
+        init.pin(self.folder.path)
+        if init.recipe is None or init.find_checkpoint(self.folder.path) is not None:
+            return None
+        output = init.run_folder(self.folder.path).path
+        if output.resolve() == self.folder.path.resolve():
+            raise FlowlmError(f"init: {output} cannot start from itself")
+        return Experiment(
+            load_recipe(init.recipe, [f"cache.dir={self.cache_dir}", *init.overrides, f"output={output}"])
+        )
+
+    @cached_property
+    def _benchmarks(self) -> list[Benchmark]:
+        """Whole, so that evaluating fewer problems does not change the training data."""
+        if not self.recipe.data.decontaminate:
+            return []
+        whole = {name: config.model_copy(update={"limit": None}) for name, config in self.recipe.eval.items()}
+        by_identity = {task_identity(config, self.cache_dir): config for config in whole.values()}
+        return [Benchmark(c.task, identity, partial(_held_out, c)) for identity, c in by_identity.items()]
+
+    @cached_property
+    def tokens_folder(self) -> Path:
+        return tokens_folder(self.recipe.data, self.tokenizer, self.cache_dir, self._benchmarks)
+
+    def prepare(self) -> TokenSet:
+        """Reads the token shards through, and builds them if they are missing or damaged."""
+        self.tokens = prepare(self.recipe.data, self.tokenizer, self.cache_dir, self._benchmarks)
+        return self.tokens
+
+    @cached_property
+    def tokens(self) -> TokenSet:
+        return TokenSet(self.tokens_folder) if self.tokens_folder.exists() else self.prepare()
+
+    def is_trained(self) -> bool:
+        status = self.folder.status()
+        return status is not None and status["step"] == self.recipe.train.total_steps(
+            len(self.tokens.splits["train"])
+        )
+
+    def _precision(self, key: str, choice: PrecisionChoice) -> Precision:
+        """A run keeps the precision that `auto` first gave it, on whatever hardware it resumes."""
+        status = self.folder.status()
+        return status["settings"][key] if status and choice == "auto" else resolve_precision(choice)
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self._precision("train.precision", self.recipe.train.precision)
+
+    @cached_property
+    def frozen_precision(self) -> Precision:
+        return self._precision("cache.precision", self.recipe.cache.precision)
+
+    def features(self) -> dict[str, Feature]:
+        """New objects each time: a frozen model is loaded on first use and freed with its feature."""
+        recipe, precision = self.recipe, self.frozen_precision
+        encoder = EncoderFeature(
+            self.frozen["encoder"], recipe.encoder.layer, recipe.encoder.latent_std, precision
+        )
+        if not recipe.has_teacher:
+            return {"encoder": encoder}
+        repa_layer, reg_layer = (
+            term.teacher_layer if term.enabled else None for term in (recipe.repa, recipe.reg)
+        )
+        return {
+            "encoder": encoder,
+            "teacher": TeacherFeature(self.frozen["teacher"], repa_layer, reg_layer, precision),
+        }
+
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        return {role: width_of(model) for role, model in self.frozen.items()}
+
+    def _is_live(self, role: str) -> bool:
+        return getattr(self.recipe, role).live
+
+    def _cache_job(self, role: str, feature: Feature, split: str) -> CacheJob:
+        tokens = self.tokens.splits[split]
+        return CacheJob.of(
+            role, feature, self._widths[role], tokens, self.recipe.cache, torch.cuda.is_available()
+        )
+
+    def cache_jobs(self) -> list[CacheJob]:
+        return [
+            self._cache_job(role, feature, split)
+            for role, feature in self.features().items()
+            for split in self.tokens.splits
+            if not self._is_live(role)
+        ]
+
+    def feature_sources(self) -> dict[str, dict[str, FeatureSource]]:
+        """By split, then by feature."""
+        features = self.features()
+
+        def source(role: str, split: str) -> FeatureSource:
+            if self._is_live(role):
+                return LiveFeature(features[role])
+            return ShardReader(self._cache_job(role, features[role], split).shards)
+
+        return {split: {role: source(role, split) for role in features} for split in self.tokens.splits}
+
+    @cached_property
+    def spec(self) -> ElfSpec:
+        vocabulary = self.tokens.vocabulary
+        head_tokens = self.tokens.response_tokens() if self.recipe.model.restrict_vocabulary else None
+        teacher_width = self._widths["teacher"] if self.recipe.reg.enabled else None
+        return self.spec_for(vocabulary.size, vocabulary.eos_id, head_tokens, teacher_width)
+
+    def spec_for(
+        self, vocabulary: int, eos_id: int, head_tokens: list[int] | None, reg_width: int | None
+    ) -> ElfSpec:
+        recipe, encoder = self.recipe, self.frozen["encoder"]
+        return ElfSpec(
+            shape=ElfShape(
+                **recipe.model.model_dump(),
+                latent_width=self._widths["encoder"],
+                reg_width=reg_width,
+                vocabulary=vocabulary,
+                head_tokens=head_tokens,
+            ),
+            path=recipe.objective.path,
+            encoder=EncoderSpec(
+                model=encoder.name if encoder.commit else BUNDLED_ENCODER,
+                commit=encoder.commit,
+                layer=recipe.encoder.layer,
+                latent_std=recipe.encoder.latent_std,
+            ),
+            canvas=recipe.data.canvas,
+            max_prompt_tokens=recipe.data.max_prompt_tokens,
+            prompt_template=recipe.data.prompt_template,
+            eos_id=eos_id,
+            sampler=recipe.sampler,
+        )
+
+    def method(self, planned_steps: int, shape: ElfShape | None = None) -> Method:
+        recipe = self.recipe
+        network = ElfNetwork(shape or self.spec.shape, self.precision, recipe.train.activation_checkpointing)
+        return ElfMethod(
+            network, recipe.objective, recipe.repa, recipe.reg, self._widths.get("teacher"), planned_steps
+        )
+
+    def _settings_without_data(self) -> dict[str, Any]:
+        precisions = {"train.precision": self.precision, "cache.precision": self.frozen_precision}
+        return self.recipe.defining_settings() | precisions
+
+    def settings(self) -> dict[str, Any]:
+        """All that a resume must match."""
+        return {
+            **self._settings_without_data(),
+            "data.train, as tokenized": self.tokens.splits["train"].checksum,
+            "model.restrict_vocabulary, as tokens": fingerprint(self.spec.shape.head_tokens),
+            **{f"{role}.model": m.identity(self.cache_dir, weights=True) for role, m in self.frozen.items()},
+        }

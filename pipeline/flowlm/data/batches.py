@@ -1,0 +1,90 @@
+"""Micro-batches, read ahead of the device by background threads."""
+
+import collections
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowlm.data.order import rank_positions
+from flowlm.data.tokens import TokenRows
+
+
+class FeatureSource(Protocol):
+    def fetch(self, row_ids: np.ndarray, rows: TokenRows, device: torch.device) -> Callable[[], Tensor]:
+        """Do the host's share of the work now, and return the device's, which gives fp32 [N, width]."""
+
+
+@dataclass(frozen=True)
+class LiveFeature:
+    extract: Callable[[TokenRows], Tensor]
+
+    def fetch(self, row_ids: np.ndarray, rows: TokenRows, device: torch.device) -> Callable[[], Tensor]:
+        return lambda: self.extract(rows)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step, as every rank sees it."""
+
+    seed: int
+    number: int  # from 0
+    row_ids: np.ndarray
+    rows: TokenRows
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: Step
+    positions: np.ndarray  # in the step
+    features: Mapping[str, Tensor]
+    device: torch.device
+    is_filler: bool = False  # a borrowed row that keeps this rank in step with the others; it must not count
+
+    @property
+    def rows(self) -> TokenRows:
+        return self.step.rows[self.positions]
+
+
+@dataclass(frozen=True)
+class Loader:
+    sources: Mapping[str, FeatureSource]
+    micro_batch: int
+    rank: int
+    ranks: int
+    device: torch.device
+    workers: int
+
+    def _fetch(self, step: Step, positions: np.ndarray) -> Callable[[], Batch]:
+        is_filler = len(positions) == 0
+        positions = np.zeros(1, dtype=np.int64) if is_filler else positions
+        row_ids, rows = step.row_ids[positions], step.rows[positions]
+        fetched = {name: source.fetch(row_ids, rows, self.device) for name, source in self.sources.items()}
+        return lambda: Batch(step, positions, {n: f() for n, f in fetched.items()}, self.device, is_filler)
+
+    def batches(self, steps: Iterable[Step]) -> Generator[Batch, None, None]:
+        """This rank's micro-batches of each step, in order."""
+        pool = ThreadPoolExecutor(self.workers, "loader", self._adopt_device)
+        jobs: Iterator[Future[Callable[[], Batch]]] = (
+            pool.submit(self._fetch, step, positions)
+            for step in steps
+            for positions in rank_positions(len(step.rows), self.micro_batch, self.rank, self.ranks)
+        )
+        try:
+            ahead = collections.deque(itertools.islice(jobs, self.workers + 1))
+            while ahead:
+                finish = ahead.popleft().result()
+                ahead.extend(itertools.islice(jobs, 1))
+                yield finish()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _adopt_device(self) -> None:
+        # A new thread starts on GPU 0, and pinning memory there would open a context from every rank.
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)

@@ -1,0 +1,118 @@
+"""One named evaluation of one model: generate what is missing, then score each variant."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowlm.devices import local_device, resolve_precision
+from flowlm.digests import file_checksum, fingerprint
+from flowlm.evaluation.generation import SampleLog, fit_prompts, generate_missing
+from flowlm.evaluation.scoring import read_scores, score_file
+from flowlm.evaluation.settings import EvalConfig, Variant
+from flowlm.evaluation.tasks import Task, load_task
+from flowlm.methods.elf_generator import ElfGenerator
+from flowlm.methods.elf_sampling import SamplerConfig
+from flowlm.model_folder import open_generator, read_spec
+
+
+@dataclass(frozen=True)
+class Weights:
+    identity: str  # changes whenever the numbers do
+    source: Mapping[str, Any]  # recorded with each score: step, ema, ...
+    load: Callable[[], Mapping[str, Tensor] | None]  # None: the model folder's own
+
+
+@dataclass
+class Evaluation:
+    name: str
+    config: EvalConfig
+    default_sampler: SamplerConfig
+    model: Path  # a model folder, or a run's assets
+    weights: Callable[[float | None], Weights]  # by EMA
+    out: Path
+
+    @cached_property
+    def task(self) -> Task:
+        return load_task(self.config)
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        return list(self.config.variants(self.default_sampler, f"eval.{self.name}"))
+
+    @cached_property
+    def prompts(self) -> dict[str, list[int]]:
+        prompter = read_spec(self.model)[0].prompter(self.model)
+        return fit_prompts(prompter, self.task.problems, self.config.cut_prompts_at)
+
+    def check(self) -> None:
+        """Refuse missing weights and prompts that do not fit, before anything is generated."""
+        for variant in self.variants:
+            self._log(variant)
+
+    def _settings(self, variant: Variant) -> dict[str, Any]:
+        device = local_device()
+        return {
+            **self.weights(variant.ema).source,
+            "nfe": variant.sampler.nfe,
+            "guidance": variant.sampler.guidance,
+            "sampler": variant.sampler.model_dump(),
+            "precision": resolve_precision(self.config.precision),
+            "cut_prompts_at": self.config.cut_prompts_at,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        }
+
+    @cached_property
+    def _prompts_identity(self) -> str:
+        return fingerprint(self.prompts)
+
+    def _log(self, variant: Variant) -> SampleLog:
+        """Keyed by all that a sample depends on, so that a stale one is never reused and none is lost."""
+        key = [
+            self.weights(variant.ema).identity,
+            variant.sampler.model_dump(),
+            resolve_precision(self.config.precision),
+            local_device().type,  # CPUs and GPUs draw different noise
+            self._prompts_identity,
+        ]
+        return SampleLog(self.out / ".parts" / fingerprint(key))
+
+    def generator(self, ema: float | None) -> ElfGenerator:
+        config = self.config
+        compile = local_device().type == "cuda" if config.compile is None else config.compile
+        return open_generator(
+            self.model, self.weights(ema).load(), precision=config.precision, compile=compile
+        )
+
+    def generate(self, worker: int = 0, workers: int = 1) -> None:
+        config = self.config
+        for ema in dict.fromkeys(variant.ema for variant in self.variants):
+            logs = {variant.sampler: self._log(variant) for variant in self.variants if variant.ema == ema}
+            load = partial(self.generator, ema)
+            generate_missing(load, self.prompts, logs, config.seeds, config.batch, worker, workers)
+
+    def is_generated(self) -> bool:
+        wanted = {(problem, seed) for problem in self.prompts for seed in self.config.seeds}
+        return all(wanted <= self._log(variant).read().keys() for variant in self.variants)
+
+    def folder(self, variant: Variant) -> Path:
+        return self.out / variant.label
+
+    def score(self) -> dict[str, dict[str, Any]]:
+        """Scores by variant label, once all workers have generated. Finished ones are only read."""
+        scores = {}
+        for variant in self.variants:
+            folder = self.folder(variant)
+            samples = folder / "samples.jsonl"
+            self._log(variant).write_samples(samples, self.task.problems, self.config.seeds)
+            answers = [(problem.id, problem.answer) for problem in self.task.problems]
+            inputs = fingerprint([file_checksum(samples), answers, self.task.record()])
+            settings = {**self._settings(variant), "inputs": inputs}
+            known = read_scores(folder) if (folder / "scores.json").exists() else {}
+            is_current = known.get("settings") == settings
+            scores[variant.label] = known if is_current else score_file(self.task, samples, folder, settings)
+        return scores

@@ -1,0 +1,43 @@
+"""What the trainer knows of a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from flowlm.data.batches import Batch, Step
+
+
+class Term(NamedTuple):
+    """How one loss sum counts, over a whole optimizer step on all ranks."""
+
+    scale: float  # the objective is the sum over terms of scale x sum
+    count: float  # the log shows sum / count
+
+
+class Method(nn.Module, ABC):
+    """Everything that trains. Each forward must call the same modules in the same order on every rank."""
+
+    gathered_whole: tuple[type[nn.Module], ...] = ()
+
+    @abstractmethod
+    def terms(self, step: Step) -> dict[str, Term]:
+        """One term for each sum that `forward` returns."""
+
+    @abstractmethod
+    def flops(self, step: Step) -> float:
+        """The matrix-product and attention work that the step needs."""
+
+    @abstractmethod
+    def draw(self, batch: Batch) -> Any:
+        """The batch's random numbers: a function of seed, step and each row's position in the step."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, draws: Any) -> dict[str, Tensor]:
+        """Named loss sums."""
+
+
+def objective(sums: Mapping[str, Tensor], terms: Mapping[str, Term]) -> Tensor:
+    first, *rest = (sums[name] * term.scale for name, term in terms.items())
+    return sum(rest, first)

@@ -1,0 +1,247 @@
+"""The training loop. It resumes, steps, logs, saves and stops, and knows no diffusion mathematics."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowlm.compilation import compiled
+from flowlm.data.order import micro_batch_count
+from flowlm.devices import Precision, use_tf32_with
+from flowlm.errors import FlowlmError
+from flowlm.methods.interface import Method
+from flowlm.progress import progress, say
+from flowlm.randomness import derive_seed
+from flowlm.run_folder import RunFolder
+from flowlm.stopping import Stopped, StopRequest
+from flowlm.training.checkpoints import (
+    Checkpoint,
+    CheckpointWriter,
+    newest_sound,
+    remove_unfinished,
+    set_aside,
+)
+from flowlm.training.engine import Engine
+from flowlm.training.metrics import MetricsFile, peak_memory_gb, peak_tflops
+from flowlm.training.optimizer import OptimizerConfig, ShardedOptimizer
+from flowlm.training.ranks import Ranks
+from flowlm.training.settings import TrainConfig
+from flowlm.training.stepper import Split, StepResult, take_step, validation_losses
+
+# Given a step and a way to get whole weights of a kind, returns figures to log. Every rank calls it.
+Evaluator = Callable[[int, Callable[[str], dict[str, Tensor]]], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: RunFolder
+    seed: int
+    config: TrainConfig
+    optimizer: OptimizerConfig
+    precision: Precision
+    settings: dict[str, Any]  # all that defines the run, by key; a resume must match it
+    rows: int  # of the training split
+    open_splits: Callable[
+        [], dict[str, Split]
+    ]  # "train", and maybe "validation"; not called for a finished run
+    build_method: Callable[[int], Method]  # from the planned number of steps
+    initialize: Callable[[Method], None]  # for a fresh run that starts from other weights
+    evaluate: Evaluator | None
+    mirror: Callable[[dict[str, Any]], None]
+
+    @property
+    def steps(self) -> int:
+        return self.config.total_steps(self.rows)
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return self.rows / self.config.global_batch
+
+    def note_saved(self, step: int) -> None:
+        self.folder.write_status(step, self.steps, self.steps_per_epoch, self.settings)
+
+
+@dataclass
+class Progress:
+    """With the weights and the optimizer's shards, all the state of a run: randomness follows from `step`."""
+
+    planned_steps: int  # as first resolved; the schedules keep to it if the run is extended
+    steps_per_epoch: float
+    step: int = 0
+    updates: int = 0
+    nonfinite_in_a_row: int = 0
+    device_seconds: float = 0.0
+    metrics_bytes: int = 0
+
+
+def find_resume_point(job: Job, ranks: Ranks) -> Checkpoint | None:
+    """None only for a run that never saved. Call it holding the folder's lock."""
+    folder = job.folder
+    checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
+    if checkpoint is None:
+        if ranks.first(lambda: folder.status() is not None or folder.model.exists()):
+            raise FlowlmError(
+                f"{folder.path} holds a run whose checkpoints are gone; restore one, or choose another output"
+            )
+    else:
+        folder.refuse_changes(checkpoint.state["settings"], job.settings)
+        if (step := checkpoint.state["progress"]["step"]) > job.steps:
+            raise FlowlmError(f"train.steps: {folder.path} is already at step {step}, past {job.steps}")
+    ranks.first(lambda: set_aside(damaged))
+    ranks.first(lambda: remove_unfinished(folder.checkpoints))
+    return checkpoint
+
+
+def _start_engine(
+    job: Job, ranks: Ranks, checkpoint: Checkpoint | None, state: Progress, micro_batches: int
+) -> Engine:
+    torch.manual_seed(derive_seed(job.seed, "init"))
+    method = job.build_method(state.planned_steps)
+    if checkpoint is None:
+        job.initialize(method)
+    else:
+        method.load_state_dict(checkpoint.whole())
+    optimizer = ShardedOptimizer(method.parameters(), job.optimizer, job.precision)
+    engine = Engine(method, optimizer, job.config.zero_stage, micro_batches, ranks)
+    if checkpoint is not None:
+        checkpoint.restore(optimizer)
+        optimizer.updates = state.updates
+    return engine
+
+
+def _checkpoint_writer(job: Job, ranks: Ranks) -> tuple[CheckpointWriter, set[int]]:
+    """The writer, and the steps that must be saved whatever `save_every` is."""
+    config = job.config
+
+    def pinned() -> set[int]:
+        at_epochs = {int(epoch * job.steps_per_epoch) for epoch in config.keep_epochs}
+        periodic = range(0, job.steps + 1, config.keep_every) if config.keep_every else ()
+        return {*at_epochs, *periodic, *job.folder.pinned_steps(job.steps_per_epoch)}
+
+    writer = CheckpointWriter(
+        job.folder.checkpoints,
+        ranks,
+        config.keep_last,
+        is_kept=lambda step: step in pinned(),
+        on_saved=job.note_saved,
+    )
+    return writer, {job.steps, *ranks.first(pinned)}
+
+
+def _record(
+    job: Job,
+    ranks: Ranks,
+    state: Progress,
+    result: StepResult,
+    lr: float,
+    seconds: float,
+    usual_seconds: float,
+) -> dict[str, Any]:
+    tflops = result.flops / seconds / ranks.count / 1e12
+    peak = job.config.peak_tflops or peak_tflops(ranks.device)
+    return {
+        "step": state.step,
+        "epoch": state.step / job.steps_per_epoch,
+        **result.losses,
+        "grad_norm": result.gradient_norm,
+        "lr": lr,
+        "skipped_steps": state.step - state.updates,
+        "rows_per_s": job.config.global_batch / seconds,
+        "tflops_per_device": tflops,
+        "mfu": tflops / peak if peak else None,
+        "data_wait_s": result.data_wait_seconds,
+        "peak_memory_gb": peak_memory_gb(ranks.device),
+        "device_hours": state.device_seconds / 3600,
+        "eta_s": (job.steps - state.step) * usual_seconds,
+    }
+
+
+def _measure(
+    job: Job, engine: Engine, validation: Split | None, step: int, is_stopping: bool
+) -> dict[str, float]:
+    """Validation loss and generation accuracy, where they are due."""
+
+    def is_due(every: int | None) -> bool:
+        return every is not None and (step % every == 0 or step == job.steps)
+
+    figures, optimizer = {}, engine.optimizer
+    if validation is not None and is_due(job.config.validate_every):
+        figures |= validation_losses(engine, validation, job.seed)
+    if job.evaluate is not None and is_due(job.config.eval_every) and not is_stopping:
+        figures |= job.evaluate(step, lambda kind: optimizer.partition.assemble(optimizer.shards[kind]))
+    return figures
+
+
+def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
+    """Train to the last step and leave its checkpoint. On a stop request, save and raise `Stopped`."""
+    config = job.config
+    state = Progress(job.steps, job.steps_per_epoch)
+    if checkpoint is not None:
+        state = Progress(**checkpoint.state["progress"])
+        ranks.first(lambda: job.note_saved(state.step))
+        if state.step == job.steps:
+            return
+        say(f"Resuming from step {state.step}")
+
+    use_tf32_with(job.precision)
+    splits = job.open_splits()
+    micro_batches = micro_batch_count(config.global_batch, config.micro_batch, ranks.count)
+    with ExitStack() as cleanup:
+        stop = cleanup.enter_context(StopRequest(config.time_limit_minutes, config.stop_margin_seconds))
+        engine = cleanup.enter_context(closing(_start_engine(job, ranks, checkpoint, state, micro_batches)))
+        writer, must_save = _checkpoint_writer(job, ranks)
+        cleanup.callback(writer.wait)
+        metrics = None
+        if ranks.is_first:
+            metrics = cleanup.enter_context(closing(MetricsFile(job.folder.metrics, state.metrics_bytes)))
+        remaining = range(state.step, job.steps)
+        batches = cleanup.enter_context(
+            closing(splits["train"].training_batches(job.seed, remaining, config.global_batch))
+        )
+        bar = cleanup.enter_context(progress(label="train", unit="step", total=job.steps, done=state.step))
+        cleanup.enter_context(compiled(config.compile))
+        recent: deque[float] = deque(maxlen=51)
+        usual_seconds = 0.0
+
+        for number in remaining:
+            started = time.perf_counter()
+            lr = job.optimizer.learning_rate(number, state.steps_per_epoch, state.planned_steps)
+            result = take_step(engine, batches, micro_batches, lr, partial(stop.is_due, usual_seconds))
+            recent.append(time.perf_counter() - started)
+            usual_seconds = statistics.median_low(recent)  # steps that compile do not count
+            is_finite = math.isfinite(result.gradient_norm)
+            state.step, state.updates = number + 1, engine.optimizer.updates
+            state.nonfinite_in_a_row = 0 if is_finite else state.nonfinite_in_a_row + 1
+            state.device_seconds += recent[-1] * ranks.count
+            is_stopping = result.stop and state.step < job.steps
+
+            figures = _measure(job, engine, splits.get("validation"), state.step, is_stopping)
+            if metrics and (
+                state.step % config.log_every == 0 or state.step == job.steps or figures or not is_finite
+            ):
+                record = _record(job, ranks, state, result, lr, recent[-1], usual_seconds) | figures
+                metrics.write(record)
+                job.mirror(record)
+            bar.set_postfix(loss=f"{result.losses['loss']:.3f}", refresh=False)
+            bar.update()
+
+            if state.nonfinite_in_a_row >= config.max_nonfinite_steps:
+                raise FlowlmError(
+                    f"the gradient was not finite for {state.nonfinite_in_a_row} steps in a row, up to step "
+                    f"{state.step}; none of them changed the weights or a checkpoint"
+                )
+            if is_stopping or state.step in must_save or (state.step % config.save_every == 0 and is_finite):
+                state.metrics_bytes = metrics.commit() if metrics else 0
+                writer.save(
+                    state.step, engine.optimizer, {"progress": asdict(state), "settings": job.settings}
+                )
+            if is_stopping:
+                raise Stopped(f"stopped at step {state.step} of {job.steps}; the same command continues")

@@ -1,0 +1,81 @@
+"""Optimizer steps and validation passes: rows in, loss figures out."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from flowlm.data.batches import Batch, Loader, Step
+from flowlm.data.order import step_rows
+from flowlm.data.tokens import TokenSplit
+from flowlm.devices import upload
+from flowlm.methods.interface import Term
+from flowlm.randomness import derive_seed
+from flowlm.training.engine import Engine
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: TokenSplit
+    loader: Loader
+
+    def training_batches(self, seed: int, steps: range, global_batch: int) -> Generator[Batch, None, None]:
+        row_ids = ((number, step_rows(seed, number, global_batch, len(self.tokens))) for number in steps)
+        return self.loader.batches(Step(seed, number, ids, self.tokens.read(ids)) for number, ids in row_ids)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    losses: dict[str, float]
+    gradient_norm: float  # NaN if the step was skipped
+    flops: float
+    data_wait_seconds: float
+    stop: bool  # some rank was asked to
+
+
+def _losses(sums: Mapping[str, float], terms: Mapping[str, Term]) -> dict[str, float]:
+    means = {f"loss_{name}": sums[name] / term.count for name, term in terms.items() if term.count}
+    return {"loss": sum(sums[name] * term.scale for name, term in terms.items()), **means}
+
+
+def take_step(
+    engine: Engine, batches: Iterator[Batch], micro_batches: int, lr: float, wants_stop: Callable[[], bool]
+) -> StepResult:
+    engine.optimizer.lr = lr
+    sums, waited = [], 0.0
+    for index in range(micro_batches):
+        started = time.perf_counter()
+        batch = next(batches)
+        waited += time.perf_counter() - started
+        if index == 0:
+            terms, flops = engine.method.terms(batch.step), engine.method.flops(batch.step)
+        else:
+            engine.advance()
+        sums.append(engine.backward(batch, terms))
+
+    # The host waits here, where DeepSpeed would for the norm; the update then overlaps the next step's work.
+    stop_vote = upload(np.array([wants_stop()], dtype=np.float32), batch.device)
+    shared = torch.cat([torch.stack(sums).sum(0), stop_vote])
+    dist.all_reduce(shared)
+    *totals, stop_votes = shared.tolist()
+    engine.advance()
+    losses = _losses(dict(zip(terms, totals, strict=True)), terms)
+    return StepResult(losses, engine.gradient_norm, flops, waited, stop_votes > 0)
+
+
+@torch.no_grad()
+def validation_losses(engine: Engine, split: Split, seed: int) -> dict[str, float]:
+    """Every validation row once, as one step, with the same noise each time."""
+    row_ids = np.arange(len(split.tokens))
+    whole = Step(derive_seed(seed, "validation"), 0, row_ids, split.tokens.read(row_ids))
+    terms = engine.method.terms(whole)
+    with closing(split.loader.batches([whole])) as batches:
+        sums = [torch.stack([sums[name] for name in terms]) for sums in map(engine.sums, batches)]
+    totals = torch.stack(sums).sum(0)
+    dist.all_reduce(totals)
+    losses = _losses(dict(zip(terms, totals.tolist(), strict=True)), terms)
+    return {f"validation_{name}": value for name, value in losses.items()}
