@@ -32,7 +32,7 @@ class CacheConfig(Section):
     dir: str = "cache"
     codec: Codec = "compact"
     precision: PrecisionChoice = "auto"  # of the frozen models
-    shard_rows: int = Field(2048, gt=0, le=1 << 20)
+    shard_rows: int = Field(default=2048, gt=0, le=1 << 20)
     batch_tokens: PositiveInt | None = None  # None: 65,536 on a GPU and 2,048 on a CPU
 
 

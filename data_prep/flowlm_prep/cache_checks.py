@@ -22,7 +22,7 @@ def check_layer(model: Pretrained, key: str, layer: int | None, canvas: int) -> 
         or getattr(config, "use_bidirectional_attention", None) is True
     ):
         raise FlowlmError(
-            f"'{model.name}' attends both ways, so a prompt's states would leak its answer; use a causal model"
+            f"'{model.name}' attends both ways, so prompts would leak their answers; use a causal model"
         )
     if layer is None or layer > config.num_hidden_layers:
         raise FlowlmError(
@@ -46,6 +46,6 @@ def check_vocabularies(tokenizer: Pretrained, models: dict[str, Pretrained]) -> 
             fits = unshared <= added and all(their_tokens.get(token, i) == i for token, i in tokens.items())
         if not fits:
             raise FlowlmError(
-                f"the {role} '{model.name}' has another vocabulary than '{tokenizer.name}', whose token ids it "
-                "would be given; choose models of one family"
+                f"the {role} '{model.name}' has another vocabulary than '{tokenizer.name}', whose ids "
+                "it would be given; choose models of one family"
             )

@@ -57,9 +57,8 @@ class Recipe(Section):
         if self.repa.enabled and self.repa.depth > self.model.depth:
             raise ValueError(f"repa.depth is {self.repa.depth}, past the model's {self.model.depth} blocks")
         if self.train.eval_every and self.train.eval_name not in self.eval:
-            raise ValueError(
-                f"train.eval_name: no eval '{self.train.eval_name}'; {suggest(self.train.eval_name, self.eval)}"
-            )
+            name = self.train.eval_name
+            raise ValueError(f"train.eval_name: no eval '{name}'; {suggest(name, self.eval)}")
         for name, config in self.eval.items():
             for variant in config.variants(self.sampler, f"eval.{name}"):
                 if variant.ema and variant.ema not in self.optimizer.ema:

@@ -25,7 +25,7 @@ class InitConfig(Section):
     overrides: list[str] = []  # of that recipe
     epoch: PositiveFloat | None = None  # with neither epoch nor step: where the run ends
     step: PositiveInt | None = None
-    ema: float = Field(0.0, ge=0, lt=1)  # 0: the raw weights
+    ema: float = Field(default=0.0, ge=0, lt=1)  # 0: the raw weights
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -17,7 +17,7 @@ def fingerprint(settings: Any) -> str:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def input_checksum(path: Path, cache_dir: Path, *, reread: bool = False) -> str:

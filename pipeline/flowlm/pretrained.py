@@ -1,6 +1,7 @@
 """Where a pretrained model's files are, and which exact version they hold."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,7 @@ def _download(name: str, commit: str, weights: bool) -> Path:
             revision=commit,
             allow_patterns=_TOKENIZER_FILES + (_WEIGHT_FILES if weights else []),
             ignore_patterns=_NOT_THE_MODEL,
-            tqdm_class=None if weights else _SilentBar,
+            tqdm_class=None if weights and sys.stderr.isatty() else _SilentBar,
         )
     except Exception as error:
         raise FlowlmError(f"cannot download '{name}': {first_line(error)}") from error

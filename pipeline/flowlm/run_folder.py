@@ -54,7 +54,7 @@ class RunFolder:
         return lock
 
     def status(self) -> dict[str, Any] | None:
-        """`step` (the newest checkpoint), `steps`, `steps_per_epoch`, `settings`. None before the first save."""
+        """What `write_status` wrote at the newest checkpoint; None before the first."""
         path = self.path / "run.json"
         return read_manifest(path, FORMAT, VERSION) if path.exists() else None
 

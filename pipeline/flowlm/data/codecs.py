@@ -57,7 +57,7 @@ def _dequantize(codes: Tensor, bits: int, step: Tensor, spread: Tensor, centre: 
 
 
 def _compact(block: Tensor, error_bound: float) -> dict[str, Tensor]:
-    """The fewest bits whose measured relative RMS error is under the bound; bf16 if none is, or if smaller."""
+    """The fewest bits whose measured relative RMS error is under the bound; failing that, bf16."""
     if len(block) > 4:  # the centre and spread cost as much as four positions
         centre = block.mean(0).bfloat16()
         offsets = block - centre
@@ -74,7 +74,7 @@ def _compact(block: Tensor, error_bound: float) -> dict[str, Tensor]:
 
 
 def encode(blocks: Mapping[str, Tensor], error_bounds: Mapping[str, float], codec: Codec) -> bytes:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, block in blocks.items():
         if codec == "compact":
             parts = _compact(block, error_bounds[name])

@@ -21,7 +21,7 @@ def full_span_grid(
 def early_stop_grid(
     kind: GridKind, nfe: int, rho: float, power: float, path: FlowPath, rng: np.random.Generator
 ) -> np.ndarray:
-    """The first nfe - 1 times of a grid for rho x nfe. The power grid ends where the logit-normal one does."""
+    """The first nfe - 1 times of a grid for rho x nfe. A power grid ends where a logit-normal would."""
     master_kind = "logit_normal" if kind == "power" else kind
     times = full_span_grid(master_kind, round(rho * nfe), power, path, rng)[: nfe - 1]
     return power_grid(times[-1], len(times), power) if kind == "power" else times

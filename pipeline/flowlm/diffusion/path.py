@@ -20,7 +20,7 @@ class FlowPath(Section):
     noise_scale: PositiveFloat = 2.0
     time_mean: float = -1.5  # of logit(t)
     time_std: PositiveFloat = 0.8
-    min_remaining: float = Field(0.05, gt=0, le=1)
+    min_remaining: float = Field(default=0.05, gt=0, le=1)
 
     def draw_times(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return logit_normal(rng.standard_normal(count), self.time_mean, self.time_std)

@@ -21,8 +21,8 @@ class Variant(NamedTuple):
 
 
 class EvalConfig(TaskConfig):
-    seeds: list[int] = Field([42], min_length=1)
-    ema: float | None = Field(None, ge=0, lt=1)
+    seeds: list[int] = Field(default=[42], min_length=1)
+    ema: float | None = Field(default=None, ge=0, lt=1)
     sampler: dict[str, Any] = {}  # changes to the recipe's sampler
     # Keys of `sampler`, or `ema`, each with its values; every combination runs. A list holds several grids.
     sweep: list[dict[str, list[Any]]] = []

@@ -20,7 +20,7 @@ class RepaConfig(Section):
     teacher_layer: PositiveInt = 20
     projector_width: PositiveInt = 2048
     projector_layers: PositiveInt = 3
-    end_fraction: float = Field(1.0, gt=0, le=1)
+    end_fraction: float = Field(default=1.0, gt=0, le=1)
 
     def is_on(self, step: int, planned_steps: int) -> bool:
         # Rounded first, so that two thirds written as a decimal cuts where two thirds would.

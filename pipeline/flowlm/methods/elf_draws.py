@@ -16,11 +16,11 @@ from flowlm.randomness import derive_rng, derive_seed
 
 class ElfObjective(Section):
     path: FlowPath = FlowPath()
-    decoder_prob: float = Field(0.2, gt=0, lt=1)
+    decoder_prob: float = Field(default=0.2, gt=0, lt=1)
     decoder_mean: float = 0.8  # of logit(lambda)
     decoder_std: NonNegativeFloat = 0.8
     decoder_noise_scale: NonNegativeFloat = 1.0
-    self_cond_prob: float = Field(0.5, ge=0, le=1)
+    self_cond_prob: float = Field(default=0.5, ge=0, le=1)
     guidance_min: PositiveFloat = 0.5
     guidance_max: PositiveFloat = 5.0
 
@@ -59,8 +59,8 @@ def draw_elf(objective: ElfObjective, batch: Batch, latent_width: int, reg_width
     rows, canvas = step.rows.ids.shape
     is_decoder, is_guided = deal_kinds(objective, step)
     t = objective.path.draw_times(derive_rng(step.seed, "t", step.number), rows)
-    log_range = np.log1p([objective.guidance_min, objective.guidance_max])  # 1 + w is log-uniform
-    w = np.expm1(derive_rng(step.seed, "w", step.number).uniform(*log_range, rows))
+    low, high = np.log1p([objective.guidance_min, objective.guidance_max])  # 1 + w is log-uniform
+    w = np.expm1(derive_rng(step.seed, "w", step.number).uniform(low, high, rows))
 
     decoder_lambda = np.ones((len(here), canvas + 1))
     for row in np.flatnonzero(is_decoder[here]):

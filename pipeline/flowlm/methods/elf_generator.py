@@ -162,12 +162,12 @@ class ElfGenerator:
             yield self.encode(keys[start : start + size], ids[start : start + size])
 
     @overload
-    def generate(self, prompts: str, **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str, **options: Any) -> str: ...
 
     @overload
     def generate(self, prompts: Sequence[str], **options: Any) -> list[str]: ...
 
-    def generate(  # type: ignore[misc]
+    def generate(
         self,
         prompts: str | Sequence[str],
         *,

@@ -18,10 +18,10 @@ from flowlm.randomness import derive_rng
 
 
 class SamplerConfig(Section):
-    nfe: int = Field(64, ge=2, le=65536)  # network calls, the decoder's included
+    nfe: int = Field(default=64, ge=2, le=65536)  # network calls, the decoder's included
     guidance: PositiveFloat = 3.0  # SCCFG's w
     early_stop: bool = True  # False: full span
-    rho: float = Field(8.0, ge=1, le=1024)
+    rho: float = Field(default=8.0, ge=1, le=1024)
     grid: GridKind = "logit_normal"
     power: PositiveFloat = 0.5
     renoise: bool = False  # False: Euler

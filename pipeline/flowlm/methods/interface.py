@@ -13,7 +13,7 @@ class Term(NamedTuple):
     """How one loss sum counts, over a whole optimizer step on all ranks."""
 
     scale: float  # the objective is the sum over terms of scale x sum
-    count: float  # the log shows sum / count
+    items: float  # the log shows sum / items
 
 
 class Method(nn.Module, ABC):

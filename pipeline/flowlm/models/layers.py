@@ -54,7 +54,8 @@ class SwiGlu(nn.Module):
         self.down = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, down = self.gate_and_up.weight, self.gate_and_up.bias, self.down.weight
+        weight: Tensor = self.gate_and_up.weight
+        bias, down = self.gate_and_up.bias, self.down.weight
         # Zeros are added at each use, so the parameters, and Muon's view of them, keep their true shapes.
         if padding := -self.hidden % ALIGNMENT:
             weight = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, padding)).flatten(0, 1)

@@ -90,7 +90,7 @@ class Checkpoint:
 
 def newest_sound(folder: Path, ranks: Ranks) -> tuple[Checkpoint | None, list[Path]]:
     """The newest checkpoint that matches its checksums, and the damaged ones after it."""
-    damaged = []
+    damaged: list[Path] = []
     for step in reversed(ranks.first(lambda: saved_steps(folder))):
         path = folder / f"step-{step}"
         try:
@@ -135,7 +135,7 @@ class CheckpointWriter:
 
     def save(self, step: int, optimizer: ShardedOptimizer, state: dict[str, Any]) -> None:
         self.wait()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         if self._ranks.rank == optimizer.partition.index:
             for kind, shard in optimizer.shards.items():
                 if kind not in self._on_host:

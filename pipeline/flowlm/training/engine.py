@@ -24,11 +24,11 @@ _BUCKET_ELEMENTS = 1 << 26
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     os.environ.setdefault("LOCAL_RANK", "0")
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     import deepspeed
 
     if deepspeed.__version__.split("+")[0] != TESTED_VERSION:
         raise FlowlmError(f"flowlm needs deepspeed {TESTED_VERSION}, not {deepspeed.__version__}")
-    deepspeed.utils.logger.setLevel(logging.ERROR)
     # Otherwise it spends minutes compiling a shared-memory all-reduce for CPUs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
@@ -81,7 +81,7 @@ def _shard_of(engine: Any, stage: int, names: Mapping[Any, str], ranks: Ranks) -
 
 
 class Engine:
-    """Call `backward` then `advance` for each micro-batch; the last `advance` of a step updates the weights."""
+    """Call `backward` then `advance` for each micro-batch; a step's last `advance` updates the weights."""
 
     def __init__(
         self, method: Method, optimizer: ShardedOptimizer, stage: int, micro_batches: int, ranks: Ranks

@@ -172,7 +172,8 @@ def _measure(
     def is_due(every: int | None) -> bool:
         return every is not None and (step % every == 0 or step == job.steps)
 
-    figures, optimizer = {}, engine.optimizer
+    figures: dict[str, float] = {}
+    optimizer = engine.optimizer
     if validation is not None and is_due(job.config.validate_every):
         figures |= validation_losses(engine, validation, job.seed)
     if job.evaluate is not None and is_due(job.config.eval_every) and not is_stopping:

@@ -27,8 +27,10 @@ class OptimizerConfig(Section):
     lr: PositiveFloat = 0.002
     warmup_steps: NonNegativeInt | None = None  # if set, it replaces warmup_epochs
     warmup_epochs: NonNegativeFloat = 0.5
-    decay_fraction: float = Field(0.0, ge=0, le=1)  # the last part of the run, over which lr falls linearly
-    final_lr_fraction: float = Field(0.02, gt=0, le=1)
+    decay_fraction: float = Field(
+        default=0.0, ge=0, le=1
+    )  # the last part of the run, over which lr falls linearly
+    final_lr_fraction: float = Field(default=0.02, gt=0, le=1)
     clip: PositiveFloat | None = 1.0
     muon_momentum: Decay = 0.95
     newton_schulz_steps: PositiveInt = 5
@@ -36,7 +38,7 @@ class OptimizerConfig(Section):
     adam_beta1: Decay = 0.9
     adam_beta2: Decay = 0.999
     adam_eps: PositiveFloat = 1e-8
-    ema: list[Decay] = Field([0.9999, 0.999])
+    ema: list[Decay] = Field(default=[0.9999, 0.999])
     ema_warmup_updates: NonNegativeInt = 1000
 
     @model_validator(mode="after")

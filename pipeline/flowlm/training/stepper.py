@@ -38,7 +38,7 @@ class StepResult:
 
 
 def _losses(sums: Mapping[str, float], terms: Mapping[str, Term]) -> dict[str, float]:
-    means = {f"loss_{name}": sums[name] / term.count for name, term in terms.items() if term.count}
+    means = {f"loss_{name}": sums[name] / term.items for name, term in terms.items() if term.items}
     return {"loss": sum(sums[name] * term.scale for name, term in terms.items()), **means}
 
 

@@ -1,4 +1,4 @@
-"""A mirror of metrics.jsonl in wandb. It works in its own thread, so it can neither stop nor slow training."""
+"""A mirror of metrics.jsonl in wandb. It has its own thread, so it can neither stop nor slow training."""
 
 import queue
 import threading

@@ -1,0 +1,2 @@
+# ELF-L on Python code: the baseline.
+extends: [task/code, model/elf-l]

@@ -1,0 +1,3 @@
+# ELF-L on GSM8K: the baseline. math-l starts from its epoch 7.5.
+extends: [task/gsm8k, model/elf-l]
+train: {epochs: 15, keep_epochs: [7.5]}

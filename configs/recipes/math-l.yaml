@@ -1,0 +1,3 @@
+# ELF-L on MATH: the baseline.
+extends: [task/math, model/elf-l]
+init: {recipe: gsm8k-l}

@@ -1,0 +1,2 @@
+# ELF-REG-B on MMLU.
+extends: [task/mmlu, model/elf-b, model/repa-reg]

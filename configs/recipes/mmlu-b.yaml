@@ -1,0 +1,2 @@
+# ELF-B on MMLU: the baseline.
+extends: [task/mmlu, model/elf-b]
