@@ -15,7 +15,7 @@ optimizer:
   newton_schulz_in_bf16: true
   ema: [0.99]
   ema_warmup_updates: 0
-train: {steps: 1500, global_batch: 40, micro_batch: 40, compile: false, loader_threads: 1}
+train: {steps: 1200, global_batch: 40, micro_batch: 40, compile: false, loader_threads: 1}
 sampler: {nfe: 32}
 eval:
   main: {task: numeric, data: "synthetic:arithmetic", limit: 400, compile: false}

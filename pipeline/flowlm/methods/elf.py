@@ -17,8 +17,9 @@ from flowlm.methods.alignment import RegConfig, RepaConfig, RepaProjector
 from flowlm.methods.elf_draws import ElfDraws, ElfObjective, deal_kinds, draw_elf
 from flowlm.methods.features import TeacherLayout
 from flowlm.methods.interface import Method, Term
-from flowlm.models.elf import ElfNetwork, Latents
+from flowlm.models.elf import ElfNetwork, Latents, TokenHead
 from flowlm.models.flops import elf_pass_flops, linear_flops
+from flowlm.models.layers import Block
 
 _noised = fusable()(interpolate)
 
@@ -33,7 +34,7 @@ def _guided_error(
 
 
 class ElfMethod(Method):
-    gathered_whole = (*ElfNetwork.GATHERED_WHOLE, RepaProjector)
+    gathered_whole = (Block, TokenHead)
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """A trained ELF model as text in, text out: what `flowlm.load` returns."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
@@ -62,6 +62,15 @@ class PromptBatch(NamedTuple):
     problem_ids: Sequence[str]
     lengths: np.ndarray
     prompts: Prompts
+
+
+def responses_in(
+    canvases: Tensor, prompt_lengths: Iterable[int], eos_id: int
+) -> Iterator[tuple[list[int], bool]]:
+    """Each row's tokens between its prompt and the first EOS after it, and whether there was one."""
+    for canvas, length in zip(canvases.tolist(), prompt_lengths, strict=True):
+        ids = canvas[length:]
+        yield (ids[: ids.index(eos_id)], True) if eos_id in ids else (ids, False)
 
 
 class ElfGenerator:
@@ -129,13 +138,8 @@ class ElfGenerator:
 
     def read(self, batch: PromptBatch, canvases: Tensor) -> list[Generation]:
         """The responses in decoded canvases [B, S]."""
-        generations = []
-        for canvas, length in zip(canvases.tolist(), batch.lengths, strict=True):
-            ids = canvas[length:]
-            ended = self.spec.eos_id in ids
-            ids = ids[: ids.index(self.spec.eos_id)] if ended else ids
-            generations.append(Generation(self.prompter.text(ids), ids, ended))
-        return generations
+        responses = responses_in(canvases, batch.lengths, self.spec.eos_id)
+        return [Generation(self.prompter.text(ids), ids, ended) for ids, ended in responses]
 
     def decode(self, batch: PromptBatch, state: Tensor, config: SamplerConfig) -> list[Generation]:
         with self.running():

@@ -111,11 +111,14 @@ class TeacherFeature:
     repa_layer: int | None
     reg_layer: int | None
     precision: Precision
+    device: torch.device | None = None
 
     @cached_property
     def _model(self) -> FrozenModel:
         layers = [layer for layer in (self.repa_layer, self.reg_layer) if layer]
-        return FrozenModel(self.source.folder(weights=True), layers, local_device(), self.precision)
+        return FrozenModel(
+            self.source.folder(weights=True), layers, self.device or local_device(), self.precision
+        )
 
     def settings(self) -> dict[str, object]:
         return {"repa_layer": self.repa_layer, "reg_layer": self.reg_layer}

@@ -19,6 +19,8 @@ class Term(NamedTuple):
 class Method(nn.Module, ABC):
     """Everything that trains. Each forward must call the same modules in the same order on every rank."""
 
+    # Modules that are compiled or use their children's weights directly, which ZeRO-3 must gather as one.
+    # Their input must need a gradient, or DeepSpeed collects theirs too early.
     gathered_whole: tuple[type[nn.Module], ...] = ()
 
     @abstractmethod

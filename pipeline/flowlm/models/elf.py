@@ -84,14 +84,15 @@ class InputProjection(nn.Module):
         super().__init__()
         latent = shape.latent_width
         self.reg = nn.Linear(shape.reg_width, latent, bias=False) if shape.reg_width else None
-        self.mix = nn.Linear(2 * latent, latent)
-        self.narrow = nn.Linear(latent, shape.bottleneck, bias=False)
+        self.mix = nn.Parameter(nn.init.xavier_uniform_(torch.empty(latent, 2 * latent)))
+        self.mix_bias = nn.Parameter(torch.zeros(latent))
+        self.narrow = nn.Parameter(nn.init.xavier_uniform_(torch.empty(shape.bottleneck, latent)))
         self.widen = nn.Linear(shape.bottleneck, shape.width)
 
     def forward(self, noisy: Latents, self_cond: Latents) -> Tensor:
         # No activation parts `mix` from `narrow`: multiplying them first saves D / bottleneck times the work.
-        for_noisy, for_self_cond = (self.narrow.weight @ self.mix.weight).chunk(2, dim=1)
-        bias = self.narrow(self.mix.bias)
+        for_noisy, for_self_cond = (self.narrow @ self.mix).chunk(2, dim=1)
+        bias = self.narrow @ self.mix_bias
 
         def narrowed(z: Tensor, estimate: Tensor) -> Tensor:
             return F.linear(z, for_noisy, bias) + F.linear(estimate, for_self_cond)
@@ -155,9 +156,6 @@ class Hidden(NamedTuple):
 
 class ElfNetwork(nn.Module):
     """Only the blocks run under autocast; the projections around them stay fp32, as in the paper."""
-
-    # These use their children's weights directly, so ZeRO-3 must gather each as one.
-    GATHERED_WHOLE = (Conditioning, InputProjection, Block, CleanHead, TokenHead)
 
     def __init__(self, shape: ElfShape, precision: Precision, recompute_blocks: bool = False) -> None:
         super().__init__()

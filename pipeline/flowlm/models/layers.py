@@ -55,7 +55,8 @@ class SwiGlu(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight: Tensor = self.gate_and_up.weight
-        bias, down = self.gate_and_up.bias, self.down.weight
+        bias: Tensor = self.gate_and_up.bias
+        down: Tensor = self.down.weight
         # Zeros are added at each use, so the parameters, and Muon's view of them, keep their true shapes.
         if padding := -self.hidden % ALIGNMENT:
             weight = F.pad(weight.unflatten(0, (2, -1)), (0, 0, 0, padding)).flatten(0, 1)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 _RENAMES = {
-    r"self_cond_proj": "network.input.mix",
-    r"text_proj\.proj1": "network.input.narrow",
+    r"self_cond_proj\.weight": "network.input.mix",
+    r"self_cond_proj\.bias": "network.input.mix_bias",
+    r"text_proj\.proj1\.weight": "network.input.narrow",
     r"text_proj\.proj2": "network.input.widen",
     r"reg_input_proj": "network.input.reg",
     r"t_embedder\.mlp_0": "network.conditioning.time.hidden",

@@ -50,6 +50,10 @@ def _settings(
             "overlap_comm": on_gpu,
             "reduce_bucket_size": bucket,
             "sub_group_size": 10**15,  # one flat shard
+            # By default stage 3 would keep a model under a billion parameters gathered all the time.
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": elements // 16,
+            "stage3_param_persistence_threshold": min(elements // 1000, 100_000),
         },
     }
 
@@ -92,7 +96,7 @@ class Engine:
 
         names = {parameter: name for name, parameter in method.named_parameters()}
         shapes = {name: tuple(parameter.shape) for parameter, name in names.items()}
-        if stage == 3:
+        if stage == 3 and method.gathered_whole:
             deepspeed.utils.set_z3_leaf_modules(method, list(method.gathered_whole))
         elements = sum(map(math.prod, shapes.values()))
         settings = _settings(
