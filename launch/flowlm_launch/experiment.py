@@ -97,12 +97,13 @@ class Experiment:
         for model in self.frozen.values():
             model.folder(weights=True)
 
-    def earlier(self) -> "Experiment | None":
+    def earlier(self, *, pin: bool = True) -> "Experiment | None":
         """The run that must be trained before this one can start, if it has not come far enough yet."""
         init = self.recipe.init
         if init is None or self.folder.status() is not None:
             return None
-        init.pin(self.folder.path)
+        if pin:
+            init.pin(self.folder.path)
         if init.recipe is None or init.find_checkpoint(self.folder.path) is not None:
             return None
         output = init.run_folder(self.folder.path).path
@@ -181,6 +182,10 @@ class Experiment:
         return CacheJob.of(
             role, feature, self._widths[role], tokens, self.recipe.cache, torch.cuda.is_available()
         )
+
+    def has_cache(self) -> bool:
+        """Whether there are cache jobs. Unlike listing them, this does not prepare the corpus."""
+        return not all(map(self._is_live, self.features()))
 
     def cache_jobs(self) -> list[CacheJob]:
         return [

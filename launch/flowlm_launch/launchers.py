@@ -15,6 +15,8 @@ from flowlm.stopping import STOPPED_EXIT_CODE, Stopped
 
 _PARENT_PIPE = "FLOWLM_PARENT_PIPE"
 _GRACE_SECONDS = 2
+# Caching and generation have no handler: they die of the signal, and keep what they finished.
+_STOPPED_CODES = (STOPPED_EXIT_CODE, -signal.SIGTERM, -signal.SIGUSR1)
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -40,6 +42,7 @@ def adopt_launcher_environment() -> None:
         env["FLOWLM_LAUNCH_ID"] = "-".join(launch)
         if env.get("SLURM_STEP_NUM_NODES") == "1":
             env["LOCAL_WORLD_SIZE"] = env["WORLD_SIZE"]
+        env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
     if "LOCAL_SIZE" in env:
         env.setdefault("LOCAL_WORLD_SIZE", env["LOCAL_SIZE"])
     if (ranks_here := int(env.get("LOCAL_WORLD_SIZE", 1))) > 1:
@@ -97,13 +100,15 @@ def launch(arguments: Sequence[str], ranks: int) -> None:
             os.close(lifeline)
             os.close(held_open)
     if failures := [
-        (rank, code) for rank, code in enumerate(codes) if code not in (None, 0, STOPPED_EXIT_CODE)
+        (rank, code) for rank, code in enumerate(codes) if code not in (None, 0, *_STOPPED_CODES)
     ]:
         rank, code = min(failures, key=lambda failure: failure[1] or 0)
         # A rank that exits with 1 has said why.
         raise FlowlmError("" if code == 1 else f"rank {rank} of `{arguments[0]}` ended with status {code}")
     if STOPPED_EXIT_CODE in codes:
         raise Stopped
+    if any(codes):
+        raise Stopped(f"`{arguments[0]}` was stopped by a signal; the same command continues")
 
 
 def _wait_for(workers: list[subprocess.Popen[bytes]]) -> list[int | None]:

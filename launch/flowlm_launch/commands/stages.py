@@ -31,7 +31,7 @@ def experiment_of(args: argparse.Namespace) -> "Experiment":
 
 def register(commands: argparse._SubParsersAction) -> None:
     run = recipe_command(commands, "run", "do every stage on this machine, or continue", _run)
-    recipe_command(commands, "prepare", "turn the corpus into token shards", _prepare)
+    prepare = recipe_command(commands, "prepare", "turn the corpus into token shards", _prepare)
     cache = recipe_command(commands, "cache", "store the frozen models' states", _cache)
     verify = recipe_command(commands, "verify", "read the whole cache and name bad shards", _verify)
     train = recipe_command(commands, "train", "train, or resume training", _train)
@@ -44,6 +44,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     for parser in (cache, verify, evaluate):
         parser.add_argument("--task", type=int, metavar="I", help="do only share I of a job array, from 0")
         parser.add_argument("--tasks", type=int, metavar="N", help="the number of shares")
+    prepare.add_argument("--check-prompts", action="store_true", help="also see that eval prompts will fit")
     train.add_argument("--local_rank", help=argparse.SUPPRESS)
     evaluate.add_argument("--only", metavar="NAME", action="append", default=[], help="just this evaluation")
     weights = evaluate.add_mutually_exclusive_group()
@@ -74,6 +75,8 @@ def _prepare(args: argparse.Namespace) -> None:
     experiment = experiment_of(args)
     experiment.check()
     stages.prepare(experiment)
+    if args.check_prompts:
+        experiment.check_prompts()
 
 
 def _cache(args: argparse.Namespace) -> None:

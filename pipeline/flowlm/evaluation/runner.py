@@ -1,5 +1,6 @@
 """One named evaluation of one model: generate what is missing, then score each variant."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -102,6 +103,27 @@ class Evaluation:
     def folder(self, variant: Variant) -> Path:
         return self.out / variant.label
 
+    def _inputs(self, samples: Path) -> str:
+        answers = [(problem.id, problem.answer) for problem in self.task.problems]
+        return fingerprint([file_checksum(samples), answers, self.task.record()])
+
+    def is_scored(self) -> bool:
+        """On any device, so that a login node can tell."""
+        wanted = [(p.id, seed, p.question) for p in self.task.problems for seed in self.config.seeds]
+        local = {"device", "precision"} if self.config.precision == "auto" else {"device"}
+        for variant in self.variants:
+            samples = self.folder(variant) / "samples.jsonl"
+            if not (samples.exists() and samples.with_name("scores.json").exists()):
+                return False
+            known = read_scores(samples.parent).get("settings", {})
+            settings = {**self._settings(variant), "inputs": self._inputs(samples)}
+            if any(known.get(key) != settings[key] for key in settings.keys() - local):
+                return False
+            rows = map(json.loads, samples.read_bytes().splitlines())
+            if [(row["id"], row["seed"], row["question"]) for row in rows] != wanted:
+                return False
+        return True
+
     def score(self) -> dict[str, dict[str, Any]]:
         """Scores by variant label, once all workers have generated. Finished ones are only read."""
         scores = {}
@@ -109,9 +131,7 @@ class Evaluation:
             folder = self.folder(variant)
             samples = folder / "samples.jsonl"
             self._log(variant).write_samples(samples, self.task.problems, self.config.seeds)
-            answers = [(problem.id, problem.answer) for problem in self.task.problems]
-            inputs = fingerprint([file_checksum(samples), answers, self.task.record()])
-            settings = {**self._settings(variant), "inputs": inputs}
+            settings = {**self._settings(variant), "inputs": self._inputs(samples)}
             known = read_scores(folder) if (folder / "scores.json").exists() else {}
             is_current = known.get("settings") == settings
             scores[variant.label] = known if is_current else score_file(self.task, samples, folder, settings)

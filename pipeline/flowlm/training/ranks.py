@@ -93,6 +93,9 @@ def join_ranks() -> Ranks:
     A launcher with no rendezvous of its own sets FLOWLM_MEETING_FILE to a path that no other launch uses.
     """
     device = local_device()
+    if device.type == "cuda":
+        # DeepSpeed takes it for the GPU's index, which is 0 where srun shows each rank only its own.
+        os.environ["LOCAL_RANK"] = str(device.index)
     if not dist.is_initialized():
         rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         on_one_machine = count == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
