@@ -11,7 +11,7 @@ from flowlm.stopping import STOPPED_EXIT_CODE, Stopped
 from flowlm_launch.commands import cluster, models, score, stages
 from flowlm_launch.launchers import adopt_launcher_environment, rank_and_count
 
-COMMAND_GROUPS = (stages, cluster, models, score, report)
+COMMAND_GROUPS = (stages, cluster, models, score)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
