@@ -1,2 +1,3 @@
 # ELF-L on Python code: the baseline.
 extends: [task/code, model/elf-l]
+paper: code-l

@@ -1,3 +1,4 @@
 # ELF-REG-L on MATH.
 extends: [task/math, model/elf-l, model/repa-reg]
+paper: math-l-reg
 init: {recipe: gsm8k-l-reg}

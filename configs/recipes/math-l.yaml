@@ -1,3 +1,4 @@
 # ELF-L on MATH: the baseline.
 extends: [task/math, model/elf-l]
+paper: math-l
 init: {recipe: gsm8k-l}

@@ -1,2 +1,3 @@
 # ELF-B on MMLU: the baseline.
 extends: [task/mmlu, model/elf-b]
+paper: mmlu-b

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from flowlm.errors import FlowlmError, suggest
+from flowlm.evaluation.analysis.runner import Analysis
 from flowlm.evaluation.runner import Evaluation, Weights
 from flowlm.evaluation.scoring import summary_line
 from flowlm.model_folder import find_model, read_spec
@@ -53,6 +54,11 @@ def evaluations(
     for evaluation in chosen:
         evaluation.check()
     return chosen
+
+
+def analyses(experiment: Experiment, chosen: Sequence[Evaluation]) -> list[Analysis]:
+    template = experiment.recipe.data.response_template
+    return [Analysis(each, each.config.analysis, template) for each in chosen if each.config.analysis]
 
 
 def _first_rows(path: Path, step: int) -> list[dict]:

@@ -18,6 +18,7 @@ from flowlm.models.elf import ElfSize
 from flowlm.training.optimizer import OptimizerConfig
 from flowlm.training.settings import TrainConfig
 from flowlm.training.tracking import WandbConfig
+from flowlm_launch.published_figures import published_figures
 from flowlm_launch.recipe_files import apply_override, find_config, read_config, to_yaml
 from flowlm_launch.starting_weights import InitConfig
 from flowlm_prep.cache import CacheConfig
@@ -27,6 +28,7 @@ from flowlm_prep.prepare import DataConfig
 class Recipe(Section):
     output: str = Field(min_length=1)
     seed: int = 42
+    paper: str | None = None  # the shipped recipe whose published figures the report shows beside this run's
     data: DataConfig
     encoder: EncoderConfig = EncoderConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -41,6 +43,13 @@ class Recipe(Section):
     sampler: SamplerConfig = SamplerConfig()
     eval: dict[str, EvalConfig] = {}
     wandb: WandbConfig = WandbConfig()
+
+    @field_validator("paper")
+    @classmethod
+    def _has_published_figures(cls, paper: str | None) -> str | None:
+        if paper is not None and paper not in published_figures():
+            raise ValueError(f"no published figures for '{paper}'; {suggest(paper, published_figures())}")
+        return paper
 
     @field_validator("eval", mode="before")
     @classmethod

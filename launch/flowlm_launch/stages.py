@@ -10,9 +10,11 @@ import torch
 
 from flowlm.errors import FlowlmError
 from flowlm.progress import say
-from flowlm_launch.eval_stage import evaluations, score_and_print
+from flowlm_launch.commands.report import report
+from flowlm_launch.eval_stage import analyses, evaluations, score_and_print
 from flowlm_launch.experiment import Experiment
 from flowlm_launch.launchers import is_launched, launch, local_rank_count, rank_and_count
+from flowlm_launch.paper_departures import record_departures
 from flowlm_launch.train_stage import check_training, train_stage
 from flowlm_prep.cache import bad_shards
 from flowlm_prep.cache import cache as write_cache
@@ -103,11 +105,16 @@ def evaluate(
     options += [
         f"--{name}={value}" for name, value in (("model", model), ("step", step)) if value is not None
     ]
-    if any(not each.is_generated() for each in chosen) and not _spread("eval", experiment, ranks, options):
-        for evaluation in chosen:
-            evaluation.generate(*(share or Share()).worker())
+    analysed = analyses(experiment, chosen)
+    unfinished = [each for kind in (chosen, analysed) for each in kind if not each.is_generated()]
+    if unfinished and not _spread("eval", experiment, ranks, options):
+        for each in unfinished:
+            each.generate(*(share or Share()).worker())
     for evaluation in chosen if scores else ():
         score_and_print(evaluation)
+        record_departures(experiment, evaluation)
+    for analysis in analysed if scores else ():
+        analysis.summarize()
 
 
 def _free_memory() -> None:
@@ -134,3 +141,4 @@ def run(experiment: Experiment, ranks: int | None) -> None:
     train(experiment, ranks)
     _free_memory()
     evaluate(experiment, ranks)
+    report([experiment.folder.path])

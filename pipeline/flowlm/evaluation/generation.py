@@ -59,6 +59,12 @@ def fit_prompts(prompter: Prompter, problems: Sequence[Problem], cut_at: int | N
     return prompts
 
 
+def even_batches(ids: list[str], largest: int) -> list[list[str]]:
+    """Batches of nearly one size: at most two shapes to compile, and no small remainder."""
+    count = -(-len(ids) // largest)
+    return [ids[index::count] for index in range(count)]
+
+
 def generate_missing(
     load_generator: Callable[[], ElfGenerator],
     prompts: dict[str, list[int]],
@@ -69,10 +75,7 @@ def generate_missing(
     workers: int = 1,
 ) -> None:
     """Make this worker's share of the samples that the logs lack. Each prompt is encoded once."""
-    mine = list(prompts)[worker::workers]
-    # Batches of nearly one size: at most two shapes to compile, and no small remainder.
-    count = -(-len(mine) // batch_size)
-    batches = [mine[index::count] for index in range(count)]
+    batches = even_batches(list(prompts)[worker::workers], batch_size)
     done = {config: set(log.read()) for config, log in logs.items()}
     work = [
         (ids, [(c, seed) for c in logs for seed in seeds if any((i, seed) not in done[c] for i in ids)])

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from flowlm.config import build
 from flowlm.devices import PrecisionChoice
+from flowlm.evaluation.analysis.settings import AnalysisConfig
 from flowlm.evaluation.tasks import TaskConfig
 from flowlm.methods.elf_sampling import SamplerConfig
 
@@ -30,6 +31,7 @@ class EvalConfig(TaskConfig):
     precision: PrecisionChoice = "auto"
     compile: bool | None = None  # None: on a GPU
     cut_prompts_at: PositiveInt | None = None
+    analysis: AnalysisConfig | None = None
 
     @field_validator("seeds", mode="before")
     @classmethod
@@ -46,6 +48,8 @@ class EvalConfig(TaskConfig):
     def variants(self, default: SamplerConfig, key: str) -> Sequence[Variant]:
         """The evaluation's own settings, then its sweep. `key` names the evaluation in errors."""
         own = build(SamplerConfig, {**default.model_dump(), **self.sampler}, f"{key}.sampler")
+        if self.analysis is not None:
+            self.analysis.exits_for(own, f"{key}.analysis")
         variants = {"": Variant("", self.ema, own)}
         for grid in filter(None, self.sweep):
             for values in itertools.product(*grid.values()):

@@ -39,7 +39,17 @@ class SamplerConfig(Section):
         rng = derive_rng(seed, "grid", self.nfe)
         if self.early_stop:
             return early_stop_grid(self.grid, self.nfe, self.rho, self.power, path, rng)
-        return full_span_grid(self.grid, self.nfe, self.power, path, rng)[:-1]
+        return self.master_times(path, seed)
+
+    @property
+    def master_nfe(self) -> int:
+        """The cost of not stopping early."""
+        return round(self.rho * self.nfe) if self.early_stop else self.nfe
+
+    def master_times(self, path: FlowPath, seed: int) -> np.ndarray:
+        """The denoiser's times without the early stop. `times` is their prefix, except on a power grid."""
+        rng = derive_rng(seed, "grid", self.nfe)
+        return full_span_grid(self.grid, self.master_nfe, self.power, path, rng)[:-1]
 
 
 class Prompts(NamedTuple):

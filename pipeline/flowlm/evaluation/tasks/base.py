@@ -23,6 +23,8 @@ class Problem:
     solution: str | None = None
     # Ever shorter wordings, for when the question does not fit the prompt.
     shorter_questions: tuple[str, ...] = ()
+    # A right response with its reasoning, where the table has more than `answer`.
+    worked_answer: str | None = None
 
 
 class RowError(Exception):

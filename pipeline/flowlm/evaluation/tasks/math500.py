@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from flowlm.data.table_files import Row
 from flowlm.data.tables import Table
 from flowlm.evaluation.tasks.base import Problem, Task
 from flowlm.progress import progress
@@ -38,6 +39,11 @@ class Math500(Task):
     question_column = "problem"
     rules = ("math-verify",)
     libraries = ("math-verify", "sympy")
+
+    def _problem(self, problem_id: str, row: Row) -> Problem:
+        answer = self._answer(row)
+        worked = str(row.get("solution") or f"$\\boxed{{{answer}}}$")
+        return Problem(problem_id, self._question(row), answer, worked_answer=worked)
 
     def extract(self, response: str) -> str | None:
         from math_verify.errors import TimeoutException

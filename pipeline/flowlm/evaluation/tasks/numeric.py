@@ -13,6 +13,7 @@ from flowlm.evaluation.tasks.markers import after_last_marker
 _NUMBER = re.compile(r"[-+]?(?:\d[\d,]*(?:\.\d+)?|\.\d+)(?:/\d[\d,]*)?", re.ASCII)
 # Stricter than a response: "2,5" may be a decimal comma, and must not be read as 25.
 _GOLD = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?", re.ASCII)
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # GSM8K writes 2 * 3 = <<2*3=6>>6
 _DIVISION = Context(prec=100)
 
 
@@ -61,7 +62,8 @@ class Numeric(Task):
                 f"the answer {gold[-40:]!r} is not a number such as 1234.5 or 3/4, "
                 "and does not end in '#### NUMBER'"
             )
-        return Problem(problem_id, self._question(row), gold.replace(",", ""))
+        worked = _CALCULATOR_NOTE.sub("", self._answer(row))
+        return Problem(problem_id, self._question(row), gold.replace(",", ""), worked_answer=worked)
 
 
 class Gsm8k(Numeric):

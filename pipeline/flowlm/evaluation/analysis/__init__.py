@@ -1,0 +1,1 @@
+"""How a response forms along one trajectory, and how well a corrupted gold response is recovered."""

@@ -1,0 +1,1 @@
+"""One HTML page that compares runs. Nothing here imports torch."""
