@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from flowlm.data.table_files import column_key
-from flowlm.data.tables import Table
+from flowlm.data.text import TextSource
 from flowlm.errors import FlowlmError, suggest
 
 _USUAL_PAIRS = (
@@ -31,7 +31,7 @@ _FORMATS_THAT_READ = {
 }
 
 
-class Source(Table):
+class Source(TextSource):
     """A table of training rows. docs/data.md explains each key."""
 
     format: Literal["text", "numeric", "boxed", "python", "multiple_choice"] = "text"
@@ -44,6 +44,11 @@ class Source(Table):
     where: dict[str, str | int | bool | list[str | int]] = Field(default_factory=dict)
     at_least: dict[str, float] = Field(default_factory=dict)
     weight: float = Field(default=1.0, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text_source(cls, value: Any) -> Any:
+        return value.model_dump(exclude_unset=True) if type(value) is TextSource else value
 
     @model_validator(mode="after")
     def _every_column_is_read(self) -> Self:
@@ -81,6 +86,10 @@ def _key(name: str | None) -> str | None:
     return column_key(name) if name else None
 
 
+def filtered_columns(source: Source) -> list[str]:
+    return _keys([*source.where, *(path.split(".")[0] for path in source.at_least)])
+
+
 def find_columns(source: Source, present: Collection[str], place: str) -> Columns:
     """The columns that the source names, and the usual ones for those that it leaves out."""
     prompt, choices = _keys(source.prompt), _keys(source.choices)
@@ -95,7 +104,7 @@ def find_columns(source: Source, present: Collection[str], place: str) -> Column
     elif not messages and not (prompt and response):
         require_columns(filter(None, [*prompt, response]), present, place)
         prompt, response, messages = _usual_columns(prompt, response, set(present) - {answer}, place)
-    filtered = _keys([*source.where, *(path.split(".")[0] for path in source.at_least)])
+    filtered = filtered_columns(source)
     needed = frozenset(filter(None, [*prompt, response, messages, answer, *choices, origin, *filtered]))
     require_columns(needed, present, place)
     return Columns(prompt, response, messages, answer, choices, origin, needed)
@@ -115,6 +124,8 @@ def _usual_columns(
         raise FlowlmError(
             f"{place} can be read as {' or '.join(readings)}; name `prompt` and `response`, or `messages`"
         )
+    if not readings and present == {"text"}:
+        raise FlowlmError(f"{place} is plain text, with no prompt and response; set data.packing={{}}")
     if not readings:
         raise FlowlmError(
             f"{place} has no usual pair of columns; name `prompt` and `response`, or `messages`, "

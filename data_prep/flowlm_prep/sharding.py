@@ -25,6 +25,7 @@ from flowlm_prep.spool import Spool
 from flowlm_prep.tokenizing import RowTokenizer, TokenizedRow
 
 _BATCH_ROWS = 2048
+_CUT = "prompts were cut to data.max_prompt_tokens"
 
 
 def write_rows(
@@ -50,6 +51,10 @@ def write_rows(
                     [fill(config.prompt_template, {"prompt": example.prompt}) for example in examples],
                     [fill(config.response_template, {"response": example.response}) for example in examples],
                 )
+                if config.cut_prompts and config.max_prompt_tokens:
+                    limit = config.max_prompt_tokens
+                    tokenizer.warnings[_CUT] += sum(row.prompt_len > limit for row in rows)
+                    rows = [_with_prompt_cut(row, limit) for row in rows]
                 faults = [
                     _fault(config, example, row, held_out)
                     for example, row in zip(examples, rows, strict=True)
@@ -73,6 +78,12 @@ def _batches(source: Source, tally: Tally) -> Iterator[list[Example]]:
         examples = filter(None, rows)
         while batch := list(itertools.islice(examples, _BATCH_ROWS)):
             yield batch
+
+
+def _with_prompt_cut(row: TokenizedRow, limit: int) -> TokenizedRow:
+    return (
+        row if row.prompt_len <= limit else TokenizedRow(row.ids[:limit] + row.ids[row.prompt_len :], limit)
+    )
 
 
 def _fault(config: DataConfig, example: Example, row: TokenizedRow, held_out: HeldOutIndex) -> str | None:

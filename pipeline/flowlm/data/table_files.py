@@ -1,4 +1,4 @@
-"""Rows of local JSONL, JSON, CSV and Parquet files, read as their authors wrote them."""
+"""Rows of local JSONL, JSON, CSV, Parquet and text files, read as their authors wrote them."""
 
 import csv
 import gzip
@@ -16,7 +16,8 @@ Row = dict[str, Any]
 Located = tuple[str, Row]  # "FILE line N", and the row found there
 
 _JSON, _CSV, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)
-SUFFIXES = (*_JSON, *_CSV, *_PARQUET)
+TEXT_SUFFIX = ".txt"
+SUFFIXES = (*_JSON, *_CSV, *_PARQUET, TEXT_SUFFIX)
 _SEPARATORS = ",;\t|"
 
 
@@ -42,7 +43,15 @@ def with_column_keys(row: Row) -> Row:
     return dict(zip(_column_keys(tuple(row)), row.values(), strict=True))
 
 
-def read_file(file: Path, header: list[str] | None, separator: str | None) -> Iterator[Located]:
+def with_nested_columns(row: Row) -> Row:
+    """A cell that is an object also gives a column for each of its keys, such as `translation.de`."""
+    objects = ((name, cell) for name, cell in row.items() if isinstance(cell, dict))
+    return {column_key(f"{name}.{key}"): inner for name, cell in objects for key, inner in cell.items()} | row
+
+
+def read_file(
+    file: Path, header: list[str] | None, separator: str | None, *, whole_text: bool = False
+) -> Iterator[Located]:
     import pyarrow
 
     suffix = suffix_of(file)
@@ -52,7 +61,12 @@ def read_file(file: Path, header: list[str] | None, separator: str | None) -> It
             return
         # Universal newlines also turn CRLF inside a quoted cell into LF.
         with _open(file, "rt", encoding="utf-8-sig") as text:
-            yield from _csv_rows(file, text, header, separator) if suffix in _CSV else _json_rows(file, text)
+            if suffix == TEXT_SUFFIX:
+                yield from _text_rows(file, text, whole_text)
+            elif suffix in _CSV:
+                yield from _csv_rows(file, text, header, separator)
+            else:
+                yield from _json_rows(file, text)
     except UnicodeDecodeError as error:
         raise FlowlmError(f"{file} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     except (OSError, EOFError, ValueError, zlib.error, pyarrow.ArrowException) as error:
@@ -71,6 +85,15 @@ def _parquet_rows(file: Path) -> Iterator[Located]:
         batches = ParquetFile(data, pre_buffer=False).iter_batches(batch_size=2048)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"{file} row {number}", with_column_keys(row)
+
+
+def _text_rows(file: Path, text: IO[str], whole: bool) -> Iterator[Located]:
+    """A row for each line that is not blank, or one for the file. Each ends in one line break."""
+    for number, part in enumerate([text.read().lstrip("\n")] if whole else text, 1):
+        # Joining files with `cat` leaves a byte-order mark at the start of each.
+        part = part.lstrip("\ufeff").rstrip("\n")
+        if part and not part.isspace():
+            yield f"{file} line {number}", {"text": f"{part}\n"}
 
 
 def _has_decimal_cell(row: Any) -> bool:

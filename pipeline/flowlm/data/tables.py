@@ -6,13 +6,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
 from flowlm.config import Section
 from flowlm.data.arithmetic import arithmetic_rows
-from flowlm.data.table_files import SUFFIXES, Located, Row, column_key, read_file, suffix_of, with_column_keys
+from flowlm.data.table_files import (
+    SUFFIXES,
+    TEXT_SUFFIX,
+    Located,
+    Row,
+    column_key,
+    read_file,
+    suffix_of,
+    with_column_keys,
+)
 from flowlm.digests import fingerprint, input_checksum
 from flowlm.errors import FlowlmError, first_line, suggest
 
@@ -28,7 +37,10 @@ class Table(Section):
     name: str | None = None  # a Hub dataset's configuration
     split: str = "train"
     revision: str | None = None
-    limit: int | None = Field(default=None, gt=0)  # only the first rows
+    last: int | None = Field(default=None, gt=0)  # only the last rows
+    all_but_last: int | None = Field(default=None, gt=0)
+    limit: int | None = Field(default=None, gt=0)  # only the first of the rows
+    document: Literal["line", "file"] = "line"  # what a row of a .txt file is
     header: list[str] | None = Field(default=None, min_length=1)  # for CSV files that have none
     separator: str | None = Field(default=None, min_length=1, max_length=1)
 
@@ -36,6 +48,15 @@ class Table(Section):
     @classmethod
     def _from_bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_end(self) -> Self:
+        if self.last and self.all_but_last:
+            raise ValueError("give either `last` or `all_but_last`")
+        return self
+
+
+TableT = TypeVar("TableT", bound=Table)
 
 
 def is_on_hub(table: Table) -> bool:
@@ -61,7 +82,8 @@ def table_identity(table: Table, cache_dir: Path) -> str:
         content = [table.path, table.name, table.split, _hub_commit(table)]
     else:
         content = [[suffix_of(file), input_checksum(file, cache_dir)] for file in _files(table)]
-    return fingerprint([content, table.limit, table.header, table.separator])
+    selection = [table.last, table.all_but_last, table.limit]
+    return fingerprint([content, selection, table.header, table.separator, table.document])
 
 
 def read_rows(table: Table) -> Iterator[Row]:
@@ -71,14 +93,36 @@ def read_rows(table: Table) -> Iterator[Row]:
 
 def read_located_rows(table: Table) -> Iterator[Located]:
     """Each row after its place, such as "train.csv line 7", for messages."""
-    rows: Iterator[Located]
-    if table.path.startswith("synthetic:"):
-        rows = ((f"{table.path} row {n}", row) for n, row in enumerate(_synthetic_rows(table), 1))
-    elif is_on_hub(table):
-        rows = _hub_rows(table)
-    else:
-        rows = (row for file in _files(table) for row in read_file(file, table.header, table.separator))
+    if is_on_hub(table):
+        return itertools.islice(_hub_rows(table), table.limit)
+    rows = _local_rows(table)
+    if table.last or table.all_but_last:
+        # Reading twice keeps none of the rows in memory.
+        span = _span(table, sum(1 for _ in _local_rows(table)))
+        rows = itertools.islice(rows, span.start, span.stop)
     return itertools.islice(rows, table.limit)
+
+
+def first_rows_of(table: TableT) -> TableT:
+    """For a quick look at the columns, which finding a table's end would make slow."""
+    return table.model_copy(update={"last": None, "all_but_last": None})
+
+
+def _span(table: Table, count: int) -> range:
+    end = table.last or table.all_but_last or 0
+    if end >= count + bool(table.last):
+        key = "last" if table.last else "all_but_last"
+        raise FlowlmError(f"{table.path} has only {count:,} rows, and `{key}` is {end:,}")
+    return range(count - end, count) if table.last else range(count - end)
+
+
+def _local_rows(table: Table) -> Iterator[Located]:
+    if table.path.startswith("synthetic:"):
+        return ((f"{table.path} row {n}", row) for n, row in enumerate(_synthetic_rows(table), 1))
+    return itertools.chain.from_iterable(
+        read_file(file, table.header, table.separator, whole_text=table.document == "file")
+        for file in _files(table)
+    )
 
 
 def _synthetic_rows(table: Table) -> list[dict[str, str]]:
@@ -117,6 +161,8 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     """All of a folder's tables, unless their names tell splits apart: test files are never trained on."""
     found = sorted(file.relative_to(folder) for file in folder.rglob("*") if suffix_of(file) in SUFFIXES)
     names = [file.as_posix() for file in found if not any(part.startswith(".") for part in file.parts)]
+    # Beside tables, a .txt file is a licence or a note.
+    names = [name for name in names if suffix_of(Path(name)) != TEXT_SUFFIX] or names
     if not names:
         raise FlowlmError(f"{folder} holds no {', '.join(SUFFIXES)} files")
     # The Hub's own naming comes first, so that "train" does not also take "train_5M".
@@ -155,12 +201,14 @@ def declared_columns(table: Table) -> list[str]:
 
     with _hub_errors(table):
         builder = datasets.load_dataset_builder(table.path, table.name, revision=_hub_commit(table))
-    return [column_key(name) for name in builder.info.features or []]
+    features = builder.info.features or datasets.Features()
+    return [column_key(name) for name in {**features, **features.flatten()}]
 
 
 def _hub_rows(table: Table) -> Iterator[Located]:
     import datasets
 
+    needs_end = bool(table.last or table.all_but_last)
     with _hub_errors(table):
         # A few rows are streamed. A whole split is downloaded, which resumes and is kept for other recipes.
         dataset = datasets.load_dataset(
@@ -168,13 +216,17 @@ def _hub_rows(table: Table) -> Iterator[Located]:
             table.name,
             split=table.split,
             revision=_hub_commit(table),
-            streaming=bool(table.limit),
+            streaming=bool(table.limit) and not needs_end,
         )
+        skipped = 0
+        if needs_end:
+            span = _span(table, len(dataset))
+            dataset, skipped = dataset.select(span), span.start
         batches = dataset.iter(batch_size=min(table.limit or 2048, 2048))
         rows = (
             dict(zip(batch, cells, strict=True))
             for batch in batches
             for cells in zip(*batch.values(), strict=True)
         )
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(rows, skipped + 1):
             yield f"{table.path} row {number}", with_column_keys(row)
