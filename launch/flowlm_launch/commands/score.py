@@ -1,4 +1,4 @@
-"""`score`: judge a file of responses, with no model."""
+"""`score`: judge or measure a file of responses."""
 
 import argparse
 import shlex
@@ -7,8 +7,17 @@ from typing import Any
 
 from flowlm.errors import FlowlmError
 
-_TASK_OPTIONS = ("task", "limit", "id_column", "question_column", "answer_column", "rule")
-_TABLE_OPTIONS = ("split", "separator")
+_TASK_OPTIONS = (
+    "task",
+    "limit",
+    "id_column",
+    "question_column",
+    "answer_column",
+    "rule",
+    "scorer",
+    "real_tokenizer",
+)
+_TABLE_OPTIONS = ("split", "separator", "text", "detokenizer", "document")
 _SANDBOX_OPTIONS = ("command", "seconds", "memory_gib", "workers")
 
 
@@ -22,8 +31,8 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "task",
         metavar="TASK",
-        help="gsm8k, math500, humaneval, humaneval-plus, mbpp-378, mbpp-500 or mmlu; "
-        "numeric or exact for your own questions",
+        help="gsm8k, math500, humaneval, humaneval-plus, mbpp-378, mbpp-500, mmlu, "
+        "xsum, wmt14-de-en or gen-ppl; numeric or exact for your own questions",
     )
     parser.add_argument("samples", metavar="SAMPLES.jsonl", type=Path, help="the responses")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write the results")
@@ -38,6 +47,19 @@ def register(commands: argparse._SubParsersAction) -> None:
         problems.add_argument(
             f"--{column}-column", metavar="NAME", help=f"the column that holds the {column}"
         )
+
+    perplexity = parser.add_argument_group(
+        "gen-ppl", "--data is real text, and --limit the number of samples"
+    )
+    perplexity.add_argument("--scorer", metavar="MODEL", help="a folder or Hub id (default: GPT-2 Large)")
+    perplexity.add_argument(
+        "--text-column", dest="text", metavar="NAME", help="the column that holds the text"
+    )
+    perplexity.add_argument("--document", help="what a document of a .txt file is: line (default) or file")
+    perplexity.add_argument("--detokenizer", metavar="NAME", help="wiki, ptb, lm1b, lambada or wiki+lm1b")
+    perplexity.add_argument(
+        "--real-tokenizer", metavar="MODEL", help="pass the real text through the generator's tokenizer"
+    )
 
     sandbox = parser.add_argument_group("code tasks")
     sandbox.add_argument(
@@ -55,6 +77,12 @@ def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
+def _option(key: str) -> str:
+    return "--" + {"path": "data", "command": "sandbox", "text": "text-column"}.get(
+        key, key.replace("_", "-")
+    )
+
+
 def _score(args: argparse.Namespace) -> None:
     from pydantic import ValidationError
 
@@ -66,14 +94,12 @@ def _score(args: argparse.Namespace) -> None:
     if args.data is not None:
         options["data"] = {"path": args.data, **table}
     elif table:
-        raise FlowlmError(f"--{next(iter(table))} goes with --data")
+        raise FlowlmError(f"{_option(next(iter(table)))} goes with --data")
     try:
         config = TaskConfig.model_validate(options)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = str(problem["loc"][-1])
-        option = {"path": "data", "command": "sandbox"}.get(key, key.replace("_", "-"))
-        raise FlowlmError(f"--{option}: {problem['msg']}") from error
+        raise FlowlmError(f"{_option(str(problem['loc'][-1]))}: {problem['msg']}") from error
     if not args.samples.exists():
         raise FlowlmError(f"no such file: {args.samples}")
     check_task(config)

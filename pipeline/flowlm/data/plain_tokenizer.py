@@ -23,3 +23,6 @@ class PlainTokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return self._backend.decode_batch(rows, skip_special_tokens=True)

@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from flowlm.config import Section
 from flowlm.data.arithmetic import arithmetic_rows
+from flowlm.data.markov import markov_rows
 from flowlm.data.table_files import (
     SUFFIXES,
     TEXT_SUFFIX,
@@ -25,7 +26,7 @@ from flowlm.data.table_files import (
 from flowlm.digests import fingerprint, input_checksum
 from flowlm.errors import FlowlmError, first_line, suggest
 
-_SYNTHETIC = {"synthetic:arithmetic": arithmetic_rows}
+_SYNTHETIC = {"synthetic:arithmetic": arithmetic_rows, "synthetic:markov": markov_rows}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev"}
 

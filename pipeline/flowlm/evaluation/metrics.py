@@ -1,8 +1,8 @@
-"""Accuracy over several samples per problem. `correct` is always [problems, seeds]."""
+"""Accuracy and other figures over several samples per problem. `correct` is always [problems, seeds]."""
 
 from collections import Counter
-from collections.abc import Sequence
-from math import comb
+from collections.abc import Iterable, Mapping, Sequence
+from math import comb, log
 from statistics import fmean, stdev
 from typing import Any
 
@@ -35,3 +35,30 @@ def majority_vote(answers: Sequence[Sequence[str | None]], correct: Verdicts) ->
         # A tie earns what a random choice would on average, so the order of seeds does not matter.
         credits.append(fmean(winners) if winners else 0.0)
     return fmean(credits)
+
+
+def unigram_entropy(ids: Sequence[int]) -> float | None:
+    """In nats, of the text's own token frequencies."""
+    return sum(count * log(len(ids) / count) for count in Counter(ids).values()) / len(ids) if ids else None
+
+
+def repetition_rate(ids: Sequence[int], n: int) -> float | None:
+    """The share of the text's n-grams that occurred earlier in it."""
+    grams = list(zip(*(ids[start:] for start in range(n)), strict=False))
+    return 1 - len(set(grams)) / len(grams) if grams else None
+
+
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def spread_over_seeds(by_seed: Sequence[Mapping[str, float | None]]) -> dict[str, Any]:
+    """Each metric's mean, sample standard deviation and values."""
+    columns = {name: [metrics[name] for metrics in by_seed] for name in by_seed[0]}
+    known = {name: [value for value in column if value is not None] for name, column in columns.items()}
+    return {
+        "metrics": {name: mean_of_known(column) for name, column in columns.items()},
+        "metrics_sd": {name: stdev(values) if len(values) > 1 else None for name, values in known.items()},
+        "metrics_by_seed": columns,
+    }

@@ -7,12 +7,25 @@ from flowlm.evaluation.tasks.base import Problem, Task
 from flowlm.evaluation.tasks.config import TaskConfig
 from flowlm.evaluation.tasks.evalplus_releases import HumanEval, HumanEvalPlus, Mbpp378
 from flowlm.evaluation.tasks.exact import Exact
+from flowlm.evaluation.tasks.gen_ppl import GenPpl
 from flowlm.evaluation.tasks.math500 import Math500
 from flowlm.evaluation.tasks.mbpp500 import Mbpp500
+from flowlm.evaluation.tasks.measured import MeasuredTask
 from flowlm.evaluation.tasks.mmlu import Mmlu
 from flowlm.evaluation.tasks.numeric import Gsm8k, Numeric
+from flowlm.evaluation.tasks.references import Wmt14DeEn, Xsum
 
-__all__ = ["TASKS", "Problem", "Task", "TaskConfig", "check_task", "load_task", "task_identity"]
+__all__ = [
+    "TASKS",
+    "MeasuredTask",
+    "Problem",
+    "Task",
+    "TaskConfig",
+    "check_task",
+    "download_task",
+    "load_task",
+    "task_identity",
+]
 
 TASKS: dict[str, type[Task]] = {
     "gsm8k": Gsm8k,
@@ -24,6 +37,9 @@ TASKS: dict[str, type[Task]] = {
     "mmlu": Mmlu,
     "numeric": Numeric,
     "exact": Exact,
+    "gen-ppl": GenPpl,
+    "xsum": Xsum,
+    "wmt14-de-en": Wmt14DeEn,
 }
 
 
@@ -41,6 +57,11 @@ def check_task(config: TaskConfig) -> None:
 def task_identity(config: TaskConfig, cache_dir: Path) -> str:
     """A name that changes with the problems, and not with how they are scored."""
     return _unloaded_task(config).identity(cache_dir)
+
+
+def download_task(config: TaskConfig) -> None:
+    """Fetch the problems, and any scorer and real text, so that nodes without a network find them."""
+    _unloaded_task(config).download()
 
 
 def load_task(config: TaskConfig) -> Task:

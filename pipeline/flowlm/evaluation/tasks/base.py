@@ -8,11 +8,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
-from flowlm.data.table_files import Located, Row, column_key
+from flowlm.config import flatten
+from flowlm.data.table_files import Located, Row, column_key, with_nested_columns
 from flowlm.data.tables import Table, check_table, is_on_hub, read_located_rows, table_identity
 from flowlm.digests import fingerprint
 from flowlm.errors import FlowlmError, suggest
 from flowlm.evaluation.tasks.config import TaskConfig
+
+_QUESTION_OPTIONS = ("id_column", "question_column", "answer_column")
+_PLAIN_TEXT_OPTIONS = ("scorer", "scorer_revision", "real_tokenizer", "data.text", "data.detokenizer")
 
 
 @dataclass(frozen=True)
@@ -61,14 +65,21 @@ class Task(ABC):
     rules: ClassVar[tuple[str, ...]]
     libraries: ClassVar[tuple[str, ...]] = ()
     runs_code: ClassVar[bool] = False
+    reads_plain_text: ClassVar[bool] = False
 
     def __init__(self, config: TaskConfig) -> None:
         """Reads nothing; `load` fills `problems`."""
         self.config = config
         self.name = config.task
-        self.rule = config.rule or self.rules[0]
+        self.rule = config.rule or next(iter(self.rules), "")
         self.problems: list[Problem] = []
-        if self.rule not in self.rules:
+        given = flatten(config.model_dump(exclude_none=True))
+        for option in _QUESTION_OPTIONS if self.reads_plain_text else _PLAIN_TEXT_OPTIONS:
+            if option in given:
+                raise FlowlmError(f"the task '{self.name}' does not read `{option}`")
+        if config.rule and not self.rules:
+            raise FlowlmError(f"{self.name} has no rules: its responses are neither right nor wrong")
+        if self.rules and self.rule not in self.rules:
             raise FlowlmError(f"{self.name} has no rule '{self.rule}'; {suggest(self.rule, self.rules)}")
 
     def check(self) -> None:
@@ -97,7 +108,7 @@ class Task(ABC):
         problems: dict[str, Problem] = {}
         for index, (place, row) in enumerate(self._rows()):
             try:
-                problem = self._problem(self._id(row, index), row)
+                problem = self._problem(self._id(row, index), with_nested_columns(row))
                 if problem is None:
                     continue
                 if problem.id in problems:
@@ -110,6 +121,10 @@ class Task(ABC):
         if not problems:
             raise FlowlmError(f"{self._table().path} has no {self.name} problems")
         self.problems = list(problems.values())
+
+    def download(self) -> None:
+        """Fetch all that scoring needs, for nodes without a network."""
+        self.load()
 
     def extract(self, response: str) -> str | None:
         """The response's answer, in a form in which equal answers are equal strings."""
