@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from flowlm.errors import FlowlmError, suggest
+from flowlm.errors import FlowlmError
 from flowlm.evaluation.analysis.runner import Analysis
+from flowlm.evaluation.likelihood import Likelihood
 from flowlm.evaluation.runner import Evaluation, Weights
 from flowlm.evaluation.scoring import summary_line
 from flowlm.model_folder import find_model, read_spec
@@ -17,43 +19,72 @@ _SHOWN_SAMPLES = 4
 _SHOWN_CHARACTERS = 400
 
 
-def evaluations(
-    experiment: Experiment, only: Sequence[str] = (), model: str | None = None, step: int | None = None
-) -> list[Evaluation]:
-    """Of the finished run, of one of its checkpoints, or of any `model`."""
-    recipe, run = experiment.recipe, experiment.folder
-    for name in only:
-        if name not in recipe.eval:
-            raise FlowlmError(f"the recipe has no eval '{name}'; {suggest(name, recipe.eval)}")
-    out = run.evaluations
-    weights: Callable[[float | None], Weights]
-    if model is not None:
-        folder = find_model(model)
-        if run.status() is not None and folder.resolve() != run.model.resolve():
-            raise FlowlmError(f"{run.path} holds a run with scores of its own; give --model another output")
-        weights = partial(folder_weights, folder, experiment.cache_dir)
-    elif step is not None:
-        folder, weights, out = (
-            run.model_assets,
-            partial(checkpoint_weights, run, step),
-            run.path / f"eval-step-{step}",
+class Subject(NamedTuple):
+    """What is evaluated, and where the results go."""
+
+    model: Path
+    weights: Callable[[float | None], Weights]  # by EMA
+    out: Path
+
+
+def find_subject(experiment: Experiment, model: str | None = None, step: int | None = None) -> Subject:
+    """The finished run, one of its checkpoints, or any `model`."""
+    run, cache_dir = experiment.folder, experiment.cache_dir
+    if step is not None:
+        return Subject(
+            run.model_assets, cache(partial(checkpoint_weights, run, step)), run.path / f"eval-step-{step}"
         )
-    else:
+    if model is None:
         status = run.status()
         if status is None or not run.model.exists() or read_spec(run.model)[1]["step"] != status["steps"]:
             raise FlowlmError(
                 f"{run.path} has not finished training; run `flowlm train`, or pass --step or --model"
             )
-        folder, weights = run.model, partial(final_weights, run, experiment.cache_dir)
-    weights = cache(weights)
+        return Subject(run.model, cache(partial(final_weights, run, cache_dir)), run.evaluations)
+    folder = find_model(model)
+    if run.status() is not None and folder.resolve() != run.model.resolve():
+        raise FlowlmError(f"{run.path} holds a run with scores of its own; give --model another output")
+    if (method := read_spec(folder)[0].method) != experiment.recipe.method:
+        raise FlowlmError(
+            f"{folder} holds a model of the method {method}, and the recipe's is {experiment.recipe.method}"
+        )
+    return Subject(folder, cache(partial(folder_weights, folder, cache_dir)), run.evaluations)
+
+
+def evaluations(experiment: Experiment, subject: Subject, only: Sequence[str] = ()) -> list[Evaluation]:
     chosen = [
-        Evaluation(name, config, recipe.sampler, folder, weights, out / name)
-        for name, config in recipe.eval.items()
+        Evaluation(
+            name, config, experiment.recipe.sampler, subject.model, subject.weights, subject.out / name
+        )
+        for name, config in experiment.recipe.eval.items()
         if name in only or not only
     ]
     for evaluation in chosen:
         evaluation.check()
     return chosen
+
+
+def likelihoods(experiment: Experiment, subject: Subject, only: Sequence[str] = ()) -> list[Likelihood]:
+    return [
+        Likelihood(
+            name,
+            settings,
+            partial(experiment.corpus, data),
+            subject.model,
+            subject.weights(settings.ema),
+            subject.out / name,
+        )
+        for name, (settings, data) in experiment.builder.likelihoods().items()
+        if name in only or not only
+    ]
+
+
+def is_evaluated(experiment: Experiment) -> bool:
+    """On any device. Whether an analysis is current shows only on the type of device that made it."""
+    subject = find_subject(experiment)
+    chosen, bounds = evaluations(experiment, subject), likelihoods(experiment, subject)
+    is_scored = all(each.is_scored() for each in chosen) and all(each.is_scored() for each in bounds)
+    return is_scored and not analyses(experiment, chosen)
 
 
 def analyses(experiment: Experiment, chosen: Sequence[Evaluation]) -> list[Analysis]:
@@ -76,7 +107,9 @@ def score_and_print(evaluation: Evaluation) -> None:
     seeds = len(evaluation.config.seeds)
     rows = (_first_rows(evaluation.out / name, seeds) for name in ("samples.jsonl", "verdicts.jsonl"))
     for sample, verdict in zip(*rows, strict=True):
-        print(f"Q: {_one_line(sample['question'])}")
-        print(f"A: {_one_line(sample['response'])}   [{'right' if verdict['correct'] else 'wrong'}]")
+        if sample["question"]:
+            print(f"Q: {_one_line(sample['question'])}")
+        mark = {True: "   [right]", False: "   [wrong]", None: ""}[verdict["correct"]]
+        print(f"A: {_one_line(sample['response'])}{mark}")
     for label, result in scores.items():
         print(f"{evaluation.name}{label and f' [{label}]'} - {summary_line(result)}", flush=True)

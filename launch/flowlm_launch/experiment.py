@@ -1,4 +1,4 @@
-"""The builder: turns a recipe into the objects that the stages work with. Nothing below it sees a recipe."""
+"""A recipe as the objects that the stages work with. Nothing in the library below sees a whole recipe."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -9,24 +9,22 @@ import torch
 
 from flowlm.data.batches import FeatureSource, LiveFeature
 from flowlm.data.shards import ShardReader
-from flowlm.data.tokens import TokenSet
+from flowlm.data.tokens import TokenSet, TokenSplit
 from flowlm.devices import Precision, PrecisionChoice, resolve_precision
-from flowlm.digests import fingerprint
 from flowlm.errors import FlowlmError
 from flowlm.evaluation.generation import fit_prompts
 from flowlm.evaluation.tasks import TaskConfig, check_task, load_task, task_identity
-from flowlm.methods.elf import ElfMethod
-from flowlm.methods.elf_generator import BUNDLED_ENCODER, ElfSpec, EncoderSpec
-from flowlm.methods.features import EncoderFeature, TeacherFeature
+from flowlm.methods.generator import ModelSpec
 from flowlm.methods.interface import Method
-from flowlm.methods.prompting import Prompter
-from flowlm.models.elf import ElfNetwork, ElfShape
+from flowlm.methods.prompting import Prompter, TextLayout
 from flowlm.pretrained import Pretrained
 from flowlm.run_folder import RunFolder
-from flowlm_launch.recipe import Recipe, load_recipe
+from flowlm_launch.builders import BUILDERS
+from flowlm_launch.builders.recipe import Recipe
+from flowlm_launch.recipe import load_recipe
 from flowlm_prep.cache import CacheJob, Feature
-from flowlm_prep.cache_checks import check_layer, check_vocabularies, width_of
-from flowlm_prep.prepare import Benchmark, HeldOut, check_data, prepare, tokens_folder
+from flowlm_prep.cache_checks import check_vocabularies, width_of
+from flowlm_prep.prepare import Benchmark, DataConfig, HeldOut, check_data, prepare, tokens_folder
 from flowlm_prep.tiny_models import find_frozen
 
 
@@ -39,13 +37,11 @@ class Experiment:
         self.recipe = recipe
         self.folder = RunFolder(Path(recipe.output))
         self.cache_dir = Path(recipe.cache.dir)
+        self.builder = BUILDERS[recipe.method](recipe)
 
-    @cached_property
+    @property
     def frozen(self) -> dict[str, Pretrained]:
-        """The encoder, and the teacher if there is one."""
-        recipe = self.recipe
-        configs = {"encoder": recipe.encoder, **({"teacher": recipe.teacher} if recipe.has_teacher else {})}
-        return {role: find_frozen(c.model, c.revision, self.cache_dir) for role, c in configs.items()}
+        return self.builder.frozen
 
     @cached_property
     def tokenizer(self) -> Pretrained:
@@ -56,20 +52,17 @@ class Experiment:
 
     def check(self) -> None:
         """Refuse what can be seen to be wrong without loading a model or reading the corpus."""
-        recipe = self.recipe
-        check_data(recipe.data)
-        check_layer(self.frozen["encoder"], "encoder.layer", recipe.encoder.layer, recipe.data.canvas)
-        for name, term in (("repa", recipe.repa), ("reg", recipe.reg)):
-            if term.enabled:
-                check_layer(
-                    self.frozen["teacher"], f"{name}.teacher_layer", term.teacher_layer, recipe.data.canvas
-                )
+        check_data(self.recipe.data)
+        self.builder.check()
         check_vocabularies(self.tokenizer, self.frozen)
 
     def check_resume(self) -> None:
         """As far as the recipe alone shows; training compares the data and the frozen models too."""
         if status := self.folder.status():
             self.folder.refuse_changes(status["settings"], self._settings_without_data())
+
+    def evaluation_names(self) -> list[str]:
+        return [*self.recipe.eval, *self.builder.likelihoods()]
 
     def check_evaluations(self, only: Sequence[str] = ()) -> None:
         """That this machine could score them."""
@@ -80,12 +73,16 @@ class Experiment:
             except FlowlmError as error:
                 raise FlowlmError(f"eval.{name}: {error}") from error
 
+        for name, (_, corpus) in self.builder.likelihoods().items():
+            try:
+                if corpus is not None and (name in only or not only):
+                    check_data(corpus)
+            except FlowlmError as error:
+                raise FlowlmError(f"likelihood.{name}: {error}") from error
+
     def check_prompts(self) -> None:
         """That every evaluation's prompts will fit the canvas."""
-        data = self.recipe.data
-        prompter = Prompter(
-            self.tokens.tokenizer_folder, data.prompt_template, data.canvas, data.max_prompt_tokens
-        )
+        prompter = Prompter(self.tokens.tokenizer_folder, self.spec.text)
         for name, config in self.recipe.eval.items():
             try:
                 fit_prompts(prompter, load_task(config).problems, config.cut_prompts_at)
@@ -135,6 +132,12 @@ class Experiment:
     def tokens(self) -> TokenSet:
         return TokenSet(self.tokens_folder) if self.tokens_folder.exists() else self.prepare()
 
+    def corpus(self, data: DataConfig | None) -> TokenSplit:
+        """Held-out text as rows: `data` packed with the run's tokenizer, or else the validation split."""
+        if data is None:
+            return self.tokens.splits["validation"]
+        return prepare(data, self.tokenizer, self.cache_dir, []).splits["train"]
+
     def is_trained(self) -> bool:
         status = self.folder.status()
         return status is not None and status["step"] == self.recipe.train.total_steps(
@@ -155,44 +158,24 @@ class Experiment:
         return self._precision("cache.precision", self.recipe.cache.precision)
 
     def features(self) -> dict[str, Feature]:
-        """New objects each time: a frozen model is loaded on first use and freed with its feature."""
-        recipe, precision = self.recipe, self.frozen_precision
-        encoder = EncoderFeature(
-            self.frozen["encoder"], recipe.encoder.layer, recipe.encoder.latent_std, precision
-        )
-        if not recipe.has_teacher:
-            return {"encoder": encoder}
-        repa_layer, reg_layer = (
-            term.teacher_layer if term.enabled else None for term in (recipe.repa, recipe.reg)
-        )
-        return {
-            "encoder": encoder,
-            "teacher": TeacherFeature(self.frozen["teacher"], repa_layer, reg_layer, precision),
-        }
-
-    @cached_property
-    def _widths(self) -> dict[str, int]:
-        return {role: width_of(model) for role, model in self.frozen.items()}
-
-    def _is_live(self, role: str) -> bool:
-        return getattr(self.recipe, role).live
+        return self.builder.features(self.frozen_precision)
 
     def _cache_job(self, role: str, feature: Feature, split: str) -> CacheJob:
         tokens = self.tokens.splits[split]
         return CacheJob.of(
-            role, feature, self._widths[role], tokens, self.recipe.cache, torch.cuda.is_available()
+            role, feature, width_of(self.frozen[role]), tokens, self.recipe.cache, torch.cuda.is_available()
         )
 
     def has_cache(self) -> bool:
         """Whether there are cache jobs. Unlike listing them, this does not prepare the corpus."""
-        return not all(map(self._is_live, self.features()))
+        return not all(map(self.builder.is_live, self.features()))
 
     def cache_jobs(self) -> list[CacheJob]:
         return [
             self._cache_job(role, feature, split)
             for role, feature in self.features().items()
             for split in self.tokens.splits
-            if not self._is_live(role)
+            if not self.builder.is_live(role)
         ]
 
     def feature_sources(self) -> dict[str, dict[str, FeatureSource]]:
@@ -200,51 +183,28 @@ class Experiment:
         features = self.features()
 
         def source(role: str, split: str) -> FeatureSource:
-            if self._is_live(role):
+            if self.builder.is_live(role):
                 return LiveFeature(features[role])
             return ShardReader(self._cache_job(role, features[role], split).shards)
 
         return {split: {role: source(role, split) for role in features} for split in self.tokens.splits}
 
     @cached_property
-    def spec(self) -> ElfSpec:
-        vocabulary = self.tokens.vocabulary
-        head_tokens = self.tokens.response_tokens() if self.recipe.model.restrict_vocabulary else None
-        teacher_width = self._widths["teacher"] if self.recipe.reg.enabled else None
-        return self.spec_for(vocabulary.size, vocabulary.eos_id, head_tokens, teacher_width)
+    def spec(self) -> ModelSpec:
+        return self.builder.spec(self.text_layout(self.tokens.vocabulary.eos_id), self.tokens)
 
-    def spec_for(
-        self, vocabulary: int, eos_id: int, head_tokens: list[int] | None, reg_width: int | None
-    ) -> ElfSpec:
-        recipe, encoder = self.recipe, self.frozen["encoder"]
-        return ElfSpec(
-            shape=ElfShape(
-                **recipe.model.model_dump(),
-                latent_width=self._widths["encoder"],
-                reg_width=reg_width,
-                vocabulary=vocabulary,
-                head_tokens=head_tokens,
-            ),
-            path=recipe.objective.path,
-            encoder=EncoderSpec(
-                model=encoder.name if encoder.commit else BUNDLED_ENCODER,
-                commit=encoder.commit,
-                layer=recipe.encoder.layer,
-                latent_std=recipe.encoder.latent_std,
-            ),
-            canvas=recipe.data.canvas,
-            max_prompt_tokens=recipe.data.max_prompt_tokens,
-            prompt_template=recipe.data.prompt_template,
+    def text_layout(self, eos_id: int) -> TextLayout:
+        data = self.recipe.data
+        return TextLayout(
+            canvas=data.canvas,
             eos_id=eos_id,
-            sampler=recipe.sampler,
+            rows="pairs" if data.packing is None else "framed" if data.packing.frame else "packed",
+            prompt_template=data.prompt_template,
+            max_prompt_tokens=data.max_prompt_tokens,
         )
 
-    def method(self, planned_steps: int, shape: ElfShape | None = None) -> Method:
-        recipe = self.recipe
-        network = ElfNetwork(shape or self.spec.shape, self.precision, recipe.train.activation_checkpointing)
-        return ElfMethod(
-            network, recipe.objective, recipe.repa, recipe.reg, self._widths.get("teacher"), planned_steps
-        )
+    def method(self, planned_steps: int) -> Method:
+        return self.builder.method(self.spec, self.precision, planned_steps)
 
     def _settings_without_data(self) -> dict[str, Any]:
         precisions = {"train.precision": self.precision, "cache.precision": self.frozen_precision}
@@ -255,6 +215,6 @@ class Experiment:
         return {
             **self._settings_without_data(),
             "data.train, as tokenized": self.tokens.splits["train"].checksum,
-            "model.restrict_vocabulary, as tokens": fingerprint(self.spec.shape.head_tokens),
+            **self.builder.data_dependent_settings(self.spec),
             **{f"{role}.model": m.identity(self.cache_dir, weights=True) for role, m in self.frozen.items()},
         }

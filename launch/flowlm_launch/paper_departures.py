@@ -5,8 +5,9 @@ from typing import Any
 from flowlm.config import flatten
 from flowlm.evaluation.report.published import write_departures
 from flowlm.evaluation.runner import Evaluation
+from flowlm_launch.builders.recipe import Recipe
 from flowlm_launch.experiment import Experiment
-from flowlm_launch.recipe import Recipe, load_recipe
+from flowlm_launch.recipe import load_recipe
 
 # These add scores or change their cost, and leave the headline's meaning alone.
 _INCIDENTAL_TO_SCORES: Any = {"sweep", "analysis", "batch", "compile", "sandbox"}

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from flowlm.errors import FlowlmError
+from flowlm.errors import FlowlmError, suggest
+from flowlm.evaluation.likelihood import likelihood_line
 from flowlm.progress import say
 from flowlm_launch.commands.report import report
-from flowlm_launch.eval_stage import analyses, evaluations, score_and_print
+from flowlm_launch.eval_stage import analyses, evaluations, find_subject, likelihoods, score_and_print
 from flowlm_launch.experiment import Experiment
 from flowlm_launch.launchers import is_launched, launch, local_rank_count, rank_and_count
 from flowlm_launch.paper_departures import record_departures
@@ -98,15 +99,19 @@ def evaluate(
 ) -> None:
     """A share of an array, or a rank of a launcher, only generates; a plain call then scores."""
     scores = share is None and rank_and_count()[1] == 1
+    for name in only:
+        if name not in (names := experiment.evaluation_names()):
+            raise FlowlmError(f"the recipe has no evaluation '{name}'; {suggest(name, names)}")
     if scores:
         experiment.check_evaluations(only)
-    chosen = evaluations(experiment, only, model, step)
+    subject = find_subject(experiment, model, step)
+    chosen, bounds = evaluations(experiment, subject, only), likelihoods(experiment, subject, only)
     options = [f"--only={name}" for name in only] + (share or Share()).arguments()
     options += [
         f"--{name}={value}" for name, value in (("model", model), ("step", step)) if value is not None
     ]
     analysed = analyses(experiment, chosen)
-    unfinished = [each for kind in (chosen, analysed) for each in kind if not each.is_generated()]
+    unfinished = [each for kind in (chosen, analysed, bounds) for each in kind if not each.is_generated()]
     if unfinished and not _spread("eval", experiment, ranks, options):
         for each in unfinished:
             each.generate(*(share or Share()).worker())
@@ -115,6 +120,8 @@ def evaluate(
         record_departures(experiment, evaluation)
     for analysis in analysed if scores else ():
         analysis.summarize()
+    for bound in bounds if scores else ():
+        print(f"{bound.name} - {likelihood_line(bound.score())}")
 
 
 def _free_memory() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flowlm.config import Section, flatten
 from flowlm.errors import FlowlmError
-from flowlm.methods.elf_generator import ElfSpec
+from flowlm.methods.generator import ModelSpec
 from flowlm.model_folder import find_model, read_method_weights, read_spec
 from flowlm.models.fitting import check_fit
 from flowlm.progress import say
@@ -107,15 +107,14 @@ class InitConfig(Section):
         method.load_state_dict(weights)
 
 
-def check_same_model(source: Path, spec: ElfSpec) -> None:
+def check_same_model(source: Path, spec: ModelSpec) -> None:
     """Some differences change what the weights mean and leave their shapes alone."""
     theirs, ours = (
-        flatten(s.model_dump(include={"shape", "eos_id"})) | {"encoder.layer": s.encoder.layer}
-        for s in (read_spec(source)[0], spec)
+        flatten({"method": s.method, **s.meaning_of_weights()}) for s in (read_spec(source)[0], spec)
     )
-    if differing := [key for key in ours if theirs[key] != ours[key]]:
-        values = [
-            key if key.endswith("head_tokens") else f"{key} ({theirs[key]} there, {ours[key]} here)"
-            for key in differing
-        ]
-        raise FlowlmError(f"init: the model in {source} differs in {', '.join(values)}")
+    if changes := [
+        f"{key} ({theirs.get(key)} there, {value} here)"
+        for key, value in ours.items()
+        if theirs.get(key) != value
+    ]:
+        raise FlowlmError(f"init: the model in {source} differs in {', '.join(changes)}")

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from flowlm.compilation import check_compiler
 from flowlm.data.batches import Loader
+from flowlm.devices import local_device
 from flowlm.digests import fingerprint
 from flowlm.evaluation.runner import Evaluation, Weights
+from flowlm.evaluation.scoring import headline
 from flowlm.methods.interface import Method
 from flowlm.model_folder import network_weights, read_spec, write_assets
+from flowlm.models.attention import check_attention
 from flowlm.storage import write_text
 from flowlm.training.loop import Evaluator, Job, find_resume_point, train
 from flowlm.training.optimizer import kind_of
@@ -36,6 +39,8 @@ def check_training(experiment: Experiment) -> None:
         check_same_model(recipe.init.assets(folder.path), experiment.spec)
     if recipe.train.compile:
         check_compiler("train.compile")
+    if recipe.train.attention != "auto":
+        check_attention("train.attention", recipe.train.attention, local_device(), experiment.precision)
 
 
 def _evaluator(experiment: Experiment, ranks: Ranks) -> Evaluator | None:
@@ -59,7 +64,8 @@ def _evaluator(experiment: Experiment, ranks: Ranks) -> Evaluator | None:
             name, config, recipe.sampler, experiment.folder.model_assets, lambda _: weights, out
         )
         ranks.each(lambda: evaluation.generate(ranks.rank, ranks.count))
-        return {"eval_pass@1": ranks.first(lambda: evaluation.score()[""]["pass@1"])}
+        figures = ranks.first(lambda: headline(evaluation.score()[""]))
+        return {f"eval_{figure}": value for figure, value in figures.items()}
 
     return evaluate
 
@@ -75,7 +81,8 @@ def _job(experiment: Experiment, ranks: Ranks, mirror: Callable[[dict], None]) -
         jobs = experiment.cache_jobs()
         if ranks.first(lambda: any(job.shards.missing() for job in jobs)):
             ranks.each(lambda: write_cache(jobs, ranks.rank, ranks.count))
-        layout = config.micro_batch, ranks.rank, ranks.count, ranks.device, config.loader_threads
+        # The trainer settles the micro-batch.
+        layout = config.global_batch, ranks.rank, ranks.count, ranks.device, config.loader_threads
         sources = experiment.feature_sources()
         return {
             name: Split(tokens, Loader(sources[name], *layout))
@@ -95,6 +102,7 @@ def _job(experiment: Experiment, ranks: Ranks, mirror: Callable[[dict], None]) -
         initialize=initialize,
         evaluate=_evaluator(experiment, ranks),
         mirror=mirror,
+        compile_cache=experiment.cache_dir / "compiled" / fingerprint(recipe.model.model_dump()),
     )
 
 
@@ -115,7 +123,7 @@ def _describe_run(experiment: Experiment) -> None:
             folder.model_assets,
             experiment.spec,
             experiment.tokens.tokenizer_folder,
-            experiment.frozen["encoder"],
+            experiment.builder.bundled,
         )
 
 

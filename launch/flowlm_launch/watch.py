@@ -25,18 +25,18 @@ def _with_changes_marked(before: str, now: str) -> Text:
     return text
 
 
-def show_settling(frames: Iterable[tuple[float, str]]) -> None:
+def show_settling(frames: Iterable[tuple[str, str]]) -> None:
     """Redraws in place with the changed words marked; into a file or pipe, prints a line for each step."""
     console, before = Console(), ""
     if not console.is_terminal:
-        for call, (t, text) in enumerate(frames, start=1):
-            print(f"{call:4d}  t={t:.4f}  {text.strip()!r}")
+        for call, (caption, text) in enumerate(frames, start=1):
+            print(f"{call:4d}  {caption:>15}  {text.strip()!r}")
         return
     with Live(console=console, auto_refresh=False) as live:
-        for call, (t, text) in enumerate(frames, start=1):
+        for call, (caption, text) in enumerate(frames, start=1):
             now = printable(text.strip())
             live.update(
-                Group(Text(f"call {call}, t = {t:.4f}", "dim"), _with_changes_marked(before, now)),
+                Group(Text(f"call {call}, {caption}", "dim"), _with_changes_marked(before, now)),
                 refresh=True,
             )
             before = now

@@ -8,7 +8,7 @@ from flowlm.errors import FlowlmError
 if TYPE_CHECKING:
     import torch
 
-    from flowlm.methods.elf_generator import ElfGenerator
+    from flowlm.methods.generator import Generator
 
 __all__ = ["FlowlmError", "load"]
 
@@ -20,7 +20,7 @@ def load(
     device: "str | torch.device | None" = None,
     precision: Literal["auto", "bf16", "fp32"] = "auto",
     compile: bool = False,
-) -> "ElfGenerator":
+) -> "Generator":
     """Open an exported folder or a Hub id, on a GPU if there is one.
 
     `compile` pays off over many prompts, and needs a compiler.

@@ -13,7 +13,9 @@ from torch import Tensor
 from flowlm.config import build
 from flowlm.devices import PrecisionChoice, local_device, resolve_precision
 from flowlm.errors import FlowlmError, first_line
-from flowlm.methods.elf_generator import BUNDLED_ENCODER, ElfGenerator, ElfSpec
+from flowlm.methods.elf_generator import ElfSpec
+from flowlm.methods.generator import Generator, ModelSpec
+from flowlm.methods.langflow_generator import LangFlowSpec
 from flowlm.model_card import model_card
 from flowlm.pretrained import Pretrained
 from flowlm.storage import atomic_folder, read_manifest, write_manifest
@@ -22,28 +24,35 @@ FORMAT, VERSION = "flowlm-model", 1
 WEIGHTS_FILE = "model.safetensors"
 TRAINING_ONLY_FILE = "training-only.safetensors"
 _NETWORK = "network."
+_SPECS: dict[str, type[ModelSpec]] = {"elf": ElfSpec, "langflow": LangFlowSpec}
 
 
-def write_assets(folder: Path, spec: ElfSpec, tokenizer_folder: Path, encoder: Pretrained) -> None:
-    """All of a model but its weights. A local encoder is copied in, so that the folder can travel."""
+def write_assets(
+    folder: Path, spec: ModelSpec, tokenizer_folder: Path, bundled: Mapping[str, Pretrained]
+) -> None:
+    """All of a model but its weights. The `bundled` models are copied in, so that the folder can travel."""
     with atomic_folder(folder) as draft:
         shutil.copytree(tokenizer_folder, draft, dirs_exist_ok=True)
-        if encoder.commit is None:
-            (draft / BUNDLED_ENCODER).mkdir()
-            for file in encoder.files(weights=True):
-                shutil.copyfile(file, draft / BUNDLED_ENCODER / file.name)
+        for name, model in bundled.items():
+            (draft / name).mkdir()
+            for file in model.files(weights=True):
+                shutil.copyfile(file, draft / name / file.name)
         write_spec(draft, spec, {})
 
 
-def write_spec(folder: Path, spec: ElfSpec, source: Mapping[str, Any]) -> None:
+def write_spec(folder: Path, spec: ModelSpec, source: Mapping[str, Any]) -> None:
     write_manifest(folder / "config.json", FORMAT, VERSION, {"source": source, **spec.model_dump()})
 
 
-def read_spec(folder: Path) -> tuple[ElfSpec, dict[str, Any]]:
+def read_spec(folder: Path) -> tuple[ModelSpec, dict[str, Any]]:
     """The model's description, and where its weights came from."""
     config = read_manifest(folder / "config.json", FORMAT, VERSION)
     spec = {key: value for key, value in config.items() if key not in ("format", "version", "source")}
-    return build(ElfSpec, spec), config["source"]
+    if (schema := _SPECS.get(str(config.get("method")))) is None:
+        raise FlowlmError(
+            f"{folder} holds a model of the unknown method '{config.get('method')}'; upgrade flowlm"
+        )
+    return build(schema, spec), config["source"]
 
 
 def network_weights(method_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -112,9 +121,9 @@ def open_generator(
     device: str | torch.device | None = None,
     precision: PrecisionChoice = "auto",
     compile: bool = False,
-) -> ElfGenerator:
+) -> Generator:
     """The model in `folder`, with its own weights or with `weights` of its network."""
     spec, _ = read_spec(folder)
     place = local_device() if device is None else torch.device(device)
     weights = _read_tensors(folder / WEIGHTS_FILE) if weights is None else weights
-    return ElfGenerator(spec, folder, weights, place, resolve_precision(precision, place), compile)
+    return spec.open(folder, weights, place, resolve_precision(precision, place), compile)

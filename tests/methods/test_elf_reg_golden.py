@@ -7,9 +7,9 @@ from elf_reg_golden import CPU, DATA, MODEL, SETTINGS, assert_relative, tensors
 from flowlm.data.shards import ShardReader
 from flowlm.data.tokens import TokenSet, TokenWriter
 from flowlm.diffusion.grids import power_grid
-from flowlm.methods.elf_generator import responses_in
 from flowlm.methods.elf_sampling import ElfSampler, Prompts, SamplerConfig
 from flowlm.methods.interface import objective
+from flowlm.methods.prompting import until_eos
 from flowlm.models.elf import Latents
 from flowlm.models.frozen import FrozenModel
 from flowlm.models.published import from_published
@@ -139,7 +139,7 @@ def test_sampler(name):
     prompts = Prompts(data["prompt_latents"], data["prompt_mask"][..., None])
     points = list(sampler.walk(prompts, config, times, recorded_noise))
     assert len(points) == settings["denoiser_calls"] == len(config.times(method.objective.path, 0))
-    assert_relative(torch.tensor([point.t for point in points]), data["step_t"], 1e-6)
+    assert_relative(torch.tensor([point.level for point in points]), data["step_t"], 1e-6)
     for k, point in enumerate(points):
         for ours, keys in (
             (point.state, ("step_z", "step_reg_z")),
@@ -157,9 +157,8 @@ def test_sampler(name):
     )
     tokens, _ = sampler.decode(end, config.guidance)
     assert torch.equal(tokens, data["tokens"])
-    for row, (ids, ended) in enumerate(
-        responses_in(tokens, data["prompt_mask"].sum(1), DATA["eos_token_id"])
-    ):
+    for row, length in enumerate(data["prompt_mask"].sum(1)):
+        ids, ended = until_eos(tokens[row, length:].tolist(), DATA["eos_token_id"])
         assert ended == data["eos_emitted"][row]
         assert len(ids) + ended == data["response_len"][row]
         assert ids == data["response_ids"][row, : len(ids)].tolist()

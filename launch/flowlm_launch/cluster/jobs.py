@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from flowlm.evaluation.report.page import REPORT_FILE
 from flowlm.model_folder import read_spec
 from flowlm_launch.cluster.record import Record
 from flowlm_launch.cluster.settings import ArrayStage, Cluster, Stage
-from flowlm_launch.eval_stage import evaluations
+from flowlm_launch.eval_stage import is_evaluated
 from flowlm_launch.experiment import Experiment
 
 
@@ -68,9 +69,13 @@ def remaining_jobs(experiment: Experiment, cluster: Cluster, array_limit: int | 
         train = cluster.train
         jobs.append(Job("train", ["train", recipe], train, cpus, gpus, train.nodes, max(1, gpus)))
 
-    if experiment.recipe.eval and not (is_exported and all(e.is_scored() for e in evaluations(experiment))):
+    if experiment.evaluation_names() and not (is_exported and is_evaluated(experiment)):
         jobs.append(array("eval", cluster.eval, cluster.eval.tasks))
         if jobs[-1].tasks > 1:
             # Samples are filed under the type of device that made them, so scoring needs a GPU too.
             jobs.append(Job("score", ["eval", recipe], cluster.eval, cpus, min(1, gpus)))
+
+    if jobs or not (experiment.folder.path / REPORT_FILE).exists():
+        arguments = ["report", str(experiment.folder.path)]
+        jobs.append(Job("report", arguments, cluster.prepare, cpus, resumes=False))
     return jobs

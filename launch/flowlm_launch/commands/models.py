@@ -1,7 +1,9 @@
-"""Commands on single models: `sample` and `export`."""
+"""Commands on single models: `sample`, `export` and `import`."""
 
 import argparse
 from pathlib import Path
+
+from flowlm.errors import FlowlmError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -10,7 +12,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     sample.add_argument("model", metavar="MODEL", help="an exported folder, a finished run, or a Hub id")
     sample.add_argument("overrides", metavar="key=value", nargs="*", help="sampler settings, such as nfe=16")
     sample.add_argument(
-        "--prompt", metavar="TEXT", action="append", required=True, help="a question; may be repeated"
+        "--prompt", metavar="TEXT", action="append", help="a question, or a text to continue; may be repeated"
     )
     sample.add_argument("--seed", type=int, default=0)
     sample.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's template")
@@ -30,24 +32,42 @@ def register(commands: argparse._SubParsersAction) -> None:
         "--ema", metavar="D", type=float, help="a decay, or 0 for the raw weights (default: the first)"
     )
 
+    summary = "turn one of the authors' checkpoints into a model folder"
+    importing = commands.add_parser("import", help=summary, description=f"{summary.capitalize()}.")
+    importing.set_defaults(handler=_import)
+    importing.add_argument(
+        "file", metavar="FILE", type=Path, help="an ELF or ELF-REG file, or LangFlow's folder"
+    )
+    importing.add_argument("overrides", metavar="key=value", nargs="*", help="changes to the recipe")
+    importing.add_argument(
+        "--recipe",
+        required=True,
+        help="the run it came from, such as gsm8k-l-reg: the file names no encoder, tokenizer or template",
+    )
+    importing.add_argument("--out", metavar="DIR", type=Path, help="default: models/RECIPE")
+    importing.add_argument(
+        "--ema", metavar="D", type=float, help="a decay, or 0 for the raw weights (default: the slowest)"
+    )
+
 
 def _sample(args: argparse.Namespace) -> None:
     import flowlm
-    from flowlm.methods.elf_sampling import SamplerConfig
     from flowlm_launch.recipe_files import apply_override
     from flowlm_launch.watch import printable, show_settling
 
-    sampler: dict = {}
-    for override in args.overrides:
-        apply_override(sampler, override.removeprefix("sampler."), SamplerConfig)
     model = flowlm.load(args.model, precision=args.precision)
+    if args.prompt is None and model.spec.text.rows == "pairs":
+        raise FlowlmError("this model answers prompts; give one with --prompt")
+    prompts, sampler = args.prompt or [""], dict[str, object]()
+    for override in args.overrides:
+        apply_override(sampler, override.removeprefix("sampler."), type(model.spec.sampler))
     model.sampler_config(sampler)
     options = {"seed": args.seed, "template": not args.raw, **sampler}
     if args.watch:
-        for prompt in args.prompt:
+        for prompt in prompts:
             show_settling(model.watch(prompt, **options))
     else:
-        print("\n\n".join(printable(text.strip()) for text in model.generate(args.prompt, **options)))
+        print("\n\n".join(printable(text.strip()) for text in model.generate(prompts, **options)))
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -58,4 +78,15 @@ def _export(args: argparse.Namespace) -> None:
     source = checkpoint_weights(run, args.step, args.ema).source
     folder = args.out or run.path / "exports" / f"step-{source['step']}-ema-{source['ema']:g}"
     export_checkpoint(run, folder, source["step"], source["ema"])
+    print(folder)
+
+
+def _import(args: argparse.Namespace) -> None:
+    from flowlm_launch.commands.stages import experiment_of
+    from flowlm_launch.importing import import_checkpoint
+
+    folder = args.out or Path("models") / Path(args.recipe).stem
+    if args.out is None and folder.exists():
+        raise FlowlmError(f"{folder} exists; name it with --out to replace it, or choose another folder")
+    import_checkpoint(experiment_of(args), args.file, args.ema, folder)
     print(folder)

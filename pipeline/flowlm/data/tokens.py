@@ -32,6 +32,7 @@ class TokenRows:
     prompt_len: np.ndarray  # [B]
     total_len: np.ndarray  # [B], up to and including the first EOS
     is_content: np.ndarray  # [B, S], within total_len and not a special token
+    drops_prompt: np.ndarray | None = None  # [B], rows whose response must be blind to the prompt
 
     @classmethod
     def pad(
@@ -52,7 +53,10 @@ class TokenRows:
         return len(self.ids)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "TokenRows":
-        return TokenRows(self.ids[rows], self.prompt_len[rows], self.total_len[rows], self.is_content[rows])
+        drops = None if self.drops_prompt is None else self.drops_prompt[rows]
+        return TokenRows(
+            self.ids[rows], self.prompt_len[rows], self.total_len[rows], self.is_content[rows], drops
+        )
 
     @property
     def is_prompt(self) -> np.ndarray:
@@ -61,6 +65,10 @@ class TokenRows:
     @property
     def is_valid(self) -> np.ndarray:
         return np.arange(self.ids.shape[1]) < self.total_len[:, None]
+
+    @property
+    def is_dropped_prompt(self) -> np.ndarray:
+        return self.is_prompt & (False if self.drops_prompt is None else self.drops_prompt[:, None])
 
     @property
     def is_response_content(self) -> np.ndarray:

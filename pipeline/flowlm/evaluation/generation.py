@@ -8,8 +8,7 @@ from typing import Any
 
 from flowlm.errors import FlowlmError
 from flowlm.evaluation.tasks import Problem
-from flowlm.methods.elf_generator import ElfGenerator
-from flowlm.methods.elf_sampling import SamplerConfig
+from flowlm.methods.generator import Generator, SamplerSettings
 from flowlm.methods.prompting import Prompter
 from flowlm.progress import progress
 from flowlm.storage import write_text
@@ -49,7 +48,7 @@ def fit_prompts(prompter: Prompter, problems: Sequence[Problem], cut_at: int | N
     for problem in problems:
         for question in (problem.question, *problem.shorter_questions):
             ids = prompter.prompt_ids(question)
-            if len(ids) <= (prompter.max_prompt_tokens or prompter.canvas - 1):
+            if len(ids) <= (prompter.layout.max_prompt_tokens or prompter.layout.canvas - 1):
                 break
         prompts[problem.id] = ids[:cut_at]
         try:
@@ -66,9 +65,9 @@ def even_batches(ids: list[str], largest: int) -> list[list[str]]:
 
 
 def generate_missing(
-    load_generator: Callable[[], ElfGenerator],
+    load_generator: Callable[[], Generator],
     prompts: dict[str, list[int]],
-    logs: dict[SamplerConfig, SampleLog],
+    logs: dict[SamplerSettings, SampleLog],
     seeds: Sequence[int],
     batch_size: int,
     worker: int = 0,

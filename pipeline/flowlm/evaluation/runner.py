@@ -16,8 +16,7 @@ from flowlm.evaluation.generation import SampleLog, fit_prompts, generate_missin
 from flowlm.evaluation.scoring import read_scores, score_file
 from flowlm.evaluation.settings import EvalConfig, Variant
 from flowlm.evaluation.tasks import Task, load_task
-from flowlm.methods.elf_generator import ElfGenerator
-from flowlm.methods.elf_sampling import SamplerConfig
+from flowlm.methods.generator import Generator, SamplerSettings
 from flowlm.model_folder import open_generator, read_spec
 
 
@@ -32,7 +31,7 @@ class Weights:
 class Evaluation:
     name: str
     config: EvalConfig
-    default_sampler: SamplerConfig
+    default_sampler: SamplerSettings
     model: Path  # a model folder, or a run's assets
     weights: Callable[[float | None], Weights]  # by EMA
     out: Path
@@ -59,8 +58,8 @@ class Evaluation:
         device = local_device()
         return {
             **self.weights(variant.ema).source,
-            "nfe": variant.sampler.nfe,
-            "guidance": variant.sampler.guidance,
+            "nfe": variant.sampler.network_calls,
+            **variant.sampler.model_dump(include={"guidance"}),
             "sampler": variant.sampler.model_dump(),
             "precision": resolve_precision(self.config.precision),
             "cut_prompts_at": self.config.cut_prompts_at,
@@ -82,7 +81,7 @@ class Evaluation:
         ]
         return SampleLog(self.out / ".parts" / fingerprint(key))
 
-    def generator(self, ema: float | None) -> ElfGenerator:
+    def generator(self, ema: float | None) -> Generator:
         config = self.config
         compile = local_device().type == "cuda" if config.compile is None else config.compile
         return open_generator(

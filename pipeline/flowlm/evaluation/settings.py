@@ -10,7 +10,7 @@ from flowlm.config import build
 from flowlm.devices import PrecisionChoice
 from flowlm.evaluation.analysis.settings import AnalysisConfig
 from flowlm.evaluation.tasks import TaskConfig
-from flowlm.methods.elf_sampling import SamplerConfig
+from flowlm.methods.generator import SamplerSettings
 
 
 class Variant(NamedTuple):
@@ -18,7 +18,7 @@ class Variant(NamedTuple):
 
     label: str  # "" for the evaluation's own settings
     ema: float | None  # 0: the raw weights; None: those that the run exports
-    sampler: SamplerConfig
+    sampler: Any  # the settings of the method's own sampler
 
 
 class EvalConfig(TaskConfig):
@@ -45,11 +45,9 @@ class EvalConfig(TaskConfig):
     def _one_grid_or_many(cls, sweep: Any) -> Any:
         return [sweep] if isinstance(sweep, dict) else sweep
 
-    def variants(self, default: SamplerConfig, key: str) -> Sequence[Variant]:
+    def variants(self, default: SamplerSettings, key: str) -> Sequence[Variant]:
         """The evaluation's own settings, then its sweep. `key` names the evaluation in errors."""
-        own = build(SamplerConfig, {**default.model_dump(), **self.sampler}, f"{key}.sampler")
-        if self.analysis is not None:
-            self.analysis.exits_for(own, f"{key}.analysis")
+        own = build(type(default), {**default.model_dump(), **self.sampler}, f"{key}.sampler")
         variants = {"": Variant("", self.ema, own)}
         for grid in filter(None, self.sweep):
             for values in itertools.product(*grid.values()):
@@ -58,6 +56,6 @@ class EvalConfig(TaskConfig):
                 ema = build(
                     EvalConfig, {"task": self.task, "ema": changes.pop("ema", self.ema)}, f"{key}.sweep"
                 ).ema
-                sampler = build(SamplerConfig, {**own.model_dump(), **changes}, f"{key}.sweep")
+                sampler = build(type(default), {**own.model_dump(), **changes}, f"{key}.sweep")
                 variants[label] = Variant(label, ema, sampler)
         return list(variants.values())

@@ -4,6 +4,8 @@ The paper's step runs two extra passes on every row. The second has the gradient
 that pass, detached; the first matters only on self-conditioned rows. docs/method.md has the equations.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from flowlm.methods.interface import Method, Term
 from flowlm.models.elf import ElfNetwork, Latents, TokenHead
 from flowlm.models.flops import elf_pass_flops, linear_flops
 from flowlm.models.layers import Block
+from flowlm.randomness import derive_rng
 
 _noised = fusable()(interpolate)
 
@@ -59,9 +62,19 @@ class ElfMethod(Method):
         is_on = self.repa_config.is_on(step.number, self.planned_steps)
         return np.hstack([slot, rows.is_response_content]) & is_on
 
+    def _is_scored(self, rows: TokenRows) -> np.ndarray:
+        return ~rows.is_prompt & (self.objective.score_tail | rows.is_valid)
+
+    def augment(self, step: Step) -> Step:
+        drops = (
+            derive_rng(step.seed, "label drop", step.number).random(len(step.rows))
+            < self.objective.label_drop_prob
+        )
+        return replace(step, rows=replace(step.rows, drops_prompt=drops))
+
     def terms(self, step: Step) -> dict[str, Term]:
         is_decoder, _ = deal_kinds(self.objective, step)
-        scored = step.rows.ids.shape[1] - step.rows.prompt_len
+        scored = self._is_scored(step.rows).sum(1)
         per_position = 1 / scored.sum()  # one denominator for both kinds of row
         terms = {
             "flow": Term(per_position, scored[~is_decoder].sum()),
@@ -79,7 +92,7 @@ class ElfMethod(Method):
         is_decoder, is_guided = deal_kinds(self.objective, step)
         rows, canvas = step.rows.ids.shape
         forward, backward = elf_pass_flops(self.network.shape, canvas)
-        heads = linear_flops(self.network.token_head) * (canvas - step.rows.prompt_len)[is_decoder].sum()
+        heads = linear_flops(self.network.token_head) * self._is_scored(step.rows)[is_decoder].sum()
         if self.repa is not None:
             heads += linear_flops(self.repa) * self._is_aligned(step.rows, step).sum()
         return float(rows * (forward + backward) + is_guided.sum() * forward + 3 * heads)
@@ -89,7 +102,7 @@ class ElfMethod(Method):
 
     def forward(self, batch: Batch, draws: ElfDraws) -> dict[str, Tensor]:
         rows, network = batch.rows, self.network
-        is_decoder, is_prompt = draws.is_decoder[:, None], rows.is_prompt
+        is_decoder, is_prompt, is_scored = draws.is_decoder[:, None], rows.is_prompt, self._is_scored(rows)
 
         def floats(values: np.ndarray) -> Tensor:
             return upload(values.astype(np.float32), batch.device)
@@ -102,6 +115,9 @@ class ElfMethod(Method):
             batch.features["encoder"].unflatten(0, rows.ids.shape),
             batch.features["teacher"][where(is_reg_target)] if self.reg_config.enabled else None,
         )
+
+        if self.objective.label_drop_prob:
+            clean = Latents(clean.text * floats(~rows.is_dropped_prompt[..., None]), clean.reg)
 
         # Decoder rows are noised position by position, the prompt too. Denoiser rows keep a clean prompt.
         noise_scale = floats(
@@ -133,8 +149,8 @@ class ElfMethod(Method):
 
         guidance = floats((draws.is_guided * (1 - 1 / draws.w))[:, None])
         velocity_weight = ~draws.is_decoder / self.objective.path.remaining(draws.t) ** 2
-        text_weight = floats(velocity_weight[:, None] * ~is_prompt)
-        is_decoded = is_decoder & ~is_prompt
+        text_weight = floats(velocity_weight[:, None] * is_scored)
+        is_decoded = is_decoder & is_scored
         decoded_ids = upload(rows.ids[is_decoded], batch.device)
         sums = {
             "flow": _guided_error(

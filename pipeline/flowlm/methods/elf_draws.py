@@ -10,6 +10,7 @@ from flowlm.config import Section
 from flowlm.data.batches import Batch, Step
 from flowlm.devices import normal_rows
 from flowlm.diffusion.path import FlowPath, logit_normal
+from flowlm.methods.dealing import every_nth
 from flowlm.models.elf import Latents
 from flowlm.randomness import derive_rng, derive_seed
 
@@ -23,6 +24,8 @@ class ElfObjective(Section):
     self_cond_prob: float = Field(default=0.5, ge=0, le=1)
     guidance_min: PositiveFloat = 0.5
     guidance_max: PositiveFloat = 5.0
+    label_drop_prob: float = Field(default=0.0, ge=0, lt=1)  # of training a row without its prompt, for CFG
+    score_tail: bool = True  # whether the padding after a row's EOS is in the loss
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,11 @@ class ElfDraws:
     noise: Latents  # unit normal
 
 
-def _every_nth(index: np.ndarray, share: float, phase: float) -> np.ndarray:
-    """Evenly spaced picks. Over a uniform phase, each index is picked with probability `share`."""
-    return np.floor((index + 1) * share + phase) > np.floor(index * share + phase)
-
-
 def deal_kinds(objective: ElfObjective, step: Step) -> tuple[np.ndarray, np.ndarray]:
-    """is_decoder and is_guided for the whole step.
-
-    Rows are already shuffled, so dealing by position has the expected loss of coin flips, while any
-    run of rows gets nearly the same work and the compiler sees few shapes.
-    """
+    """is_decoder and is_guided for the whole step."""
     decoder_phase, guided_phase = derive_rng(step.seed, "kinds", step.number).random(2)
-    is_decoder = _every_nth(np.arange(len(step.rows)), objective.decoder_prob, decoder_phase)
-    is_guided = _every_nth(np.cumsum(~is_decoder), objective.self_cond_prob, guided_phase)
+    is_decoder = every_nth(np.arange(len(step.rows)), objective.decoder_prob, decoder_phase)
+    is_guided = every_nth(np.cumsum(~is_decoder), objective.self_cond_prob, guided_phase)
     return is_decoder, is_guided & ~is_decoder
 
 

@@ -1,27 +1,25 @@
-"""A trained ELF model as text in, text out: what `flowlm.load` returns."""
+"""Text from a trained ELF model."""
 
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from flowlm.compilation import compiled
-from flowlm.config import Section, build
+from flowlm.config import Section
 from flowlm.data.tokens import TokenRows, Vocabulary
-from flowlm.devices import Precision, normal_rows, round_linears_once, upload, use_tf32_with
+from flowlm.devices import Precision, round_linears_once
 from flowlm.diffusion.path import FlowPath
 from flowlm.diffusion.samplers import Point
-from flowlm.methods.elf_sampling import ElfSampler, NoiseSource, Prompts, SamplerConfig
+from flowlm.digests import fingerprint
+from flowlm.errors import FlowlmError
+from flowlm.methods.elf_sampling import ElfSampler, SamplerConfig
 from flowlm.methods.features import EncoderFeature
-from flowlm.methods.prompting import Prompter
+from flowlm.methods.generator import Generator, ModelSpec, PromptBatch
 from flowlm.models.elf import ElfNetwork, ElfShape
+from flowlm.models.fitting import with_weights
 from flowlm.pretrained import Pretrained
-from flowlm.randomness import derive_seed
 
 BUNDLED_ENCODER = "encoder"
 
@@ -33,47 +31,43 @@ class EncoderSpec(Section):
     latent_std: float
 
 
-class ElfSpec(Section):
-    """All that generation needs besides weights and tokenizer."""
-
+class ElfSpec(ModelSpec):
     method: Literal["elf"] = "elf"
+    sampler: SamplerConfig
     shape: ElfShape
     path: FlowPath
     encoder: EncoderSpec
-    canvas: int
-    max_prompt_tokens: int | None
-    prompt_template: str
-    eos_id: int
-    sampler: SamplerConfig
 
-    def prompter(self, folder: Path) -> Prompter:
-        return Prompter(folder, self.prompt_template, self.canvas, self.max_prompt_tokens)
+    def open(
+        self,
+        folder: Path,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        precision: Precision,
+        compile: bool,
+    ) -> "ElfGenerator":
+        return ElfGenerator(self, folder, weights, device, precision, compile)
 
+    def facts(self) -> dict[str, str]:
+        shape, encoder = self.shape, self.encoder
+        where = f"`{encoder.model}` at `{encoder.commit}`" if encoder.commit else "in the folder `encoder`"
+        return {
+            "Method": "ELF-REG" if shape.reg_width else "ELF",
+            "Network": f"{shape.depth} blocks of width {shape.width}",
+            "Frozen encoder": where + (f", layer {encoder.layer}" if encoder.layer else ""),
+            "Token head": f"{len(shape.head_tokens or range(shape.vocabulary)):,} of {shape.vocabulary:,} tokens",
+            "Default guidance": f"{self.sampler.guidance:g}",
+        }
 
-class Generation(NamedTuple):
-    text: str
-    ids: list[int]  # up to the first EOS, without it
-    ended: bool  # whether an EOS came
-
-
-class PromptBatch(NamedTuple):
-    """Encoded once, and sampled from for any number of seeds and settings."""
-
-    problem_ids: Sequence[str]
-    lengths: np.ndarray
-    prompts: Prompts
-
-
-def responses_in(
-    canvases: Tensor, prompt_lengths: Iterable[int], eos_id: int
-) -> Iterator[tuple[list[int], bool]]:
-    """Each row's tokens between its prompt and the first EOS after it, and whether there was one."""
-    for canvas, length in zip(canvases.tolist(), prompt_lengths, strict=True):
-        ids = canvas[length:]
-        yield (ids[: ids.index(eos_id)], True) if eos_id in ids else (ids, False)
+    def meaning_of_weights(self) -> dict[str, Any]:
+        shape = self.shape.model_dump() | {"head_tokens": fingerprint(self.shape.head_tokens)}
+        encoder = self.encoder.model_dump(include={"layer", "latent_std"})
+        return {"model": shape, "encoder": encoder, "eos_id": self.text.eos_id}
 
 
-class ElfGenerator:
+class ElfGenerator(Generator[ElfSpec, SamplerConfig]):
+    LEVEL = "t"
+
     def __init__(
         self,
         spec: ElfSpec,
@@ -83,118 +77,36 @@ class ElfGenerator:
         precision: Precision,
         compile: bool,
     ) -> None:
-        """`folder` holds the tokenizer, and the encoder if that is bundled."""
-        self.spec, self.device, self.precision, self._compile = spec, device, precision, compile
-        self.prompter = spec.prompter(folder)
+        super().__init__(spec, folder, device, precision, compile)
         encoder = spec.encoder
-        source = (
-            Pretrained(encoder.model, encoder.commit)
-            if encoder.commit
-            else Pretrained(str(folder / encoder.model))
+        source = Pretrained(
+            encoder.model if encoder.commit else str(folder / BUNDLED_ENCODER), encoder.commit
         )
         self._encoder = EncoderFeature(source, encoder.layer, encoder.latent_std, precision, device)
-        network = ElfNetwork.from_weights(spec.shape, precision, weights).to(device)
+        network = with_weights(lambda: ElfNetwork(spec.shape, precision), weights).to(device)
         round_linears_once(network.blocks, precision)
-        self.sampler = ElfSampler(network, spec.path, spec.canvas, graphed=compile and device.type == "cuda")
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Enter this around any direct use of `sampler`."""
-        before = torch.backends.cuda.matmul.allow_tf32
-        use_tf32_with(self.precision)
-        try:
-            with torch.no_grad(), compiled(self._compile):
-                yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32 = before
+        self.sampler = ElfSampler(network, spec.path, spec.canvas, self._graphed)
 
     def latents(self, sequences: Sequence[Sequence[int]], prompt_len: Sequence[int], length: int) -> Tensor:
         """The encoder's clean latents [B, length, D]."""
-        vocabulary = Vocabulary(self.spec.shape.vocabulary, self.spec.eos_id, [])
+        vocabulary = Vocabulary(self.spec.shape.vocabulary, self.spec.text.eos_id, [])
         rows = TokenRows.pad(sequences, prompt_len, length, vocabulary)
         with self.running():
             return self._encoder(rows).unflatten(0, rows.ids.shape)
 
-    def encode(self, problem_ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> PromptBatch:
-        lengths = [len(prompt) for prompt in prompts]
-        is_prompt = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        encoded = Prompts(
-            self.latents(prompts, lengths, max(lengths)), upload(is_prompt[..., None], self.device)
-        )
-        return PromptBatch(problem_ids, np.array(lengths), encoded)
+    def _prompt_latents(self, prompts: Sequence[Sequence[int]], longest: int) -> Tensor:
+        if not longest:
+            return torch.zeros(len(prompts), 0, self.spec.shape.latent_width, device=self.device)
+        if self.spec.text.rows != "pairs":
+            raise FlowlmError("this ELF model was trained without prompts; give it an empty one")
+        return self.latents(prompts, [len(prompt) for prompt in prompts], longest)
 
-    def noise_source(self, batch: PromptBatch, seed: int) -> NoiseSource:
-        return lambda name, size: normal_rows(
-            [derive_seed(seed, name, problem) for problem in batch.problem_ids], size, self.device
-        )
-
-    def walk(self, batch: PromptBatch, config: SamplerConfig, seed: int) -> Iterator[Point]:
+    def _points(self, batch: PromptBatch, config: SamplerConfig, seed: int) -> Iterator[Point]:
         times = config.times(self.spec.path, seed)
-        points = self.sampler.walk(batch.prompts, config, times, self.noise_source(batch, seed))
-        for _ in times:
-            with self.running():  # left at each yield, so that the caller's code runs in its own modes
-                point = next(points)
-            yield point
+        return self.sampler.walk(batch.prompts, config, times, self.noise_source(batch, seed))
 
-    def read(self, batch: PromptBatch, canvases: Tensor) -> list[Generation]:
-        """The responses in decoded canvases [B, S]."""
-        responses = responses_in(canvases, batch.lengths, self.spec.eos_id)
-        return [Generation(self.prompter.text(ids), ids, ended) for ids, ended in responses]
+    def _guess(self, point: Point, config: SamplerConfig) -> Tensor:
+        return self.sampler.decode(point.prediction, config.guidance)[0]
 
-    def decode(self, batch: PromptBatch, state: Tensor, config: SamplerConfig) -> list[Generation]:
-        with self.running():
-            return self.read(batch, self.sampler.decode(state, config.guidance)[0])
-
-    def sample(self, batch: PromptBatch, config: SamplerConfig, seed: int) -> list[Generation]:
-        (last,) = deque(self.walk(batch, config, seed), maxlen=1)
-        return self.decode(batch, self.sampler.endpoint(last, config), config)
-
-    def sampler_config(self, changes: Mapping[str, Any]) -> SamplerConfig:
-        """The model's own sampler, with `changes`."""
-        return build(SamplerConfig, {**self.spec.sampler.model_dump(), **changes})
-
-    def _batches(self, prompts: Sequence[str], template: bool, size: int) -> Iterator[PromptBatch]:
-        ids = [self.prompter.prompt_ids(prompt, template=template) for prompt in prompts]
-        # Noise is keyed by a prompt's text and how often it came before, so its neighbours do not matter.
-        seen: Counter[str] = Counter()
-        keys = []
-        for number, prompt in enumerate(prompts):
-            self.prompter.check(f"prompt {number}", ids[number])
-            keys.append(f"{seen[prompt]}:{prompt}")
-            seen[prompt] += 1
-        for start in range(0, len(prompts), size):
-            yield self.encode(keys[start : start + size], ids[start : start + size])
-
-    @overload
-    def generate(self, prompts: str, **options: Any) -> str: ...
-
-    @overload
-    def generate(self, prompts: Sequence[str], **options: Any) -> list[str]: ...
-
-    def generate(
-        self,
-        prompts: str | Sequence[str],
-        *,
-        seed: int = 0,
-        batch: int = 64,
-        template: bool = True,
-        **sampler: Any,
-    ) -> str | list[str]:
-        """A response for each prompt. `sampler` takes the keys of a recipe's `sampler` section.
-
-        With `template`, a prompt is a bare question, which is wrapped as it was in training.
-        """
-        config = self.sampler_config(sampler)
-        batches = self._batches([prompts] if isinstance(prompts, str) else prompts, template, batch)
-        texts = [generation.text for each in batches for generation in self.sample(each, config, seed)]
-        return texts[0] if isinstance(prompts, str) else texts
-
-    def watch(
-        self, prompt: str, *, seed: int = 0, template: bool = True, **sampler: Any
-    ) -> Iterator[tuple[float, str]]:
-        """The time and the decoded prediction after each denoiser call; last, at time 1, the response."""
-        config = self.sampler_config(sampler)
-        (batch,) = self._batches([prompt], template, 1)
-        for point in self.walk(batch, config, seed):
-            yield point.t, self.decode(batch, point.prediction, config)[0].text
-        yield 1.0, self.decode(batch, self.sampler.endpoint(point, config), config)[0].text
+    def _finish(self, last: Point, config: SamplerConfig) -> Tensor:
+        return self.sampler.decode(self.sampler.endpoint(last, config), config.guidance)[0]

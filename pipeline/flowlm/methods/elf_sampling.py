@@ -1,24 +1,24 @@
 """Sampling from ELF, on tensors. Text and REG travel as one flat state, [B, S x D + T]."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from flowlm.config import Section
 from flowlm.cuda_graphs import Graphed
 from flowlm.diffusion.grids import GridKind, early_stop_grid, full_span_grid
 from flowlm.diffusion.path import FlowPath
-from flowlm.diffusion.samplers import Point, euler, renoise, walk
+from flowlm.diffusion.samplers import NoiseSource, Point, Prompts, euler, renoise, step_back, walk
+from flowlm.methods.generator import MAX_NFE, SamplerSettings
 from flowlm.models.elf import ElfNetwork, Latents
 from flowlm.randomness import derive_rng
 
 
-class SamplerConfig(Section):
-    nfe: int = Field(default=64, ge=2, le=65536)  # network calls, the decoder's included
+class SamplerConfig(SamplerSettings):
+    nfe: int = Field(default=64, ge=2, le=MAX_NFE)  # network calls, the decoder's included
     guidance: PositiveFloat = 3.0  # SCCFG's w
     early_stop: bool = True  # False: full span
     rho: float = Field(default=8.0, ge=1, le=1024)
@@ -27,12 +27,21 @@ class SamplerConfig(Section):
     renoise: bool = False  # False: Euler
     eta: NonNegativeFloat = 1.2
     reg: bool = True  # False leaves REG out of the sequence
+    sde_gamma: NonNegativeFloat = 0.0  # above 0, the original ELF's SDE sampler
+    cfg: NonNegativeFloat = 1.0  # other than 1, classifier-free guidance, for a model trained with label drop
 
     @model_validator(mode="after")
-    def _power_grid_has_two_ends(self) -> Self:
+    def _options_agree(self) -> Self:
         if self.early_stop and self.grid == "power" and self.nfe < 3:
             raise ValueError("the power grid with early_stop needs an nfe of at least 3")
+        if self.sde_gamma and self.renoise:
+            raise ValueError("sde_gamma and renoise are two ways to add noise; choose one")
         return self
+
+    @property
+    def network_calls(self) -> int:
+        """Classifier-free guidance doubles the denoiser's."""
+        return self.nfe if self.cfg == 1 else 2 * self.nfe - 1
 
     def times(self, path: FlowPath, seed: int) -> np.ndarray:
         """When the denoiser is called: nfe - 1 times. All problems of a seed share them."""
@@ -50,15 +59,6 @@ class SamplerConfig(Section):
         """The denoiser's times without the early stop. `times` is their prefix, except on a power grid."""
         rng = derive_rng(seed, "grid", self.nfe)
         return full_span_grid(self.grid, self.master_nfe, self.power, path, rng)[:-1]
-
-
-class Prompts(NamedTuple):
-    latents: Tensor  # [B, P, D], P being the longest prompt
-    is_prompt: Tensor  # [B, P, 1]
-
-
-# Given a name for the draw and a size, unit normals [B, size].
-NoiseSource = Callable[[str, int], Tensor]
 
 
 class ElfSampler:
@@ -85,8 +85,7 @@ class ElfSampler:
 
     def pin(self, state: Tensor, prompts: Prompts) -> Tensor:
         """Write the clean prompts into `state`."""
-        start = self.split(state).text[:, : prompts.latents.shape[1]]
-        start.copy_(torch.where(prompts.is_prompt, prompts.latents, start))
+        prompts.write_into(self.split(state).text)
         return state
 
     def noise(self, source: NoiseSource, name: str, config: SamplerConfig) -> Tensor:
@@ -101,19 +100,29 @@ class ElfSampler:
     ) -> Iterator[Point]:
         draws = (self.noise(source, f"noise-{index}", config) for index in range(len(times)))
         update = renoise(self.path, config.eta, lambda: next(draws)) if config.renoise else euler(self.path)
+        back = step_back(self.path, config.sde_gamma, lambda: next(draws))
+        no_prompts = Prompts(torch.zeros_like(prompts.latents), prompts.is_prompt)
+
+        def denoise(state: Tensor, previous: Tensor, t: float) -> Tensor:
+            prediction = self.denoise(self.pin(state, prompts), previous, t, config.guidance)
+            if config.cfg != 1:
+                state, previous = (self.pin(each.clone(), no_prompts) for each in (state, previous))
+                prediction = torch.lerp(
+                    self.denoise(state, previous, t, config.guidance), prediction, config.cfg
+                )
+            return self.pin(prediction, prompts)
+
+        start = next(draws) * self.path.noise_scale
+        first_estimate = self.pin(torch.zeros_like(start), prompts)
         return walk(
-            lambda state, previous, t: self.denoise(state, previous, t, config.guidance),
-            update,
-            lambda state: self.pin(state, prompts),
-            next(draws) * self.path.noise_scale,
-            times.tolist(),
+            denoise, update, start, first_estimate, times.tolist(), back if config.sde_gamma else None
         )
 
     def endpoint(self, last: Point, config: SamplerConfig) -> Tensor:
         """What is decoded. Re-noising to t = 1 adds no noise, and so also ends at the last prediction."""
         if config.early_stop or config.renoise:
             return last.prediction
-        return euler(self.path)(last.state, last.prediction, last.t, 1.0)
+        return euler(self.path)(last.state, last.prediction, last.level, 1.0)
 
     def decoder_states(self, state: Tensor, guidance: float) -> Tensor:
         """The token head's input, [B, S, width]."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from flowlm.config import Section
 from flowlm.data.tokens import TokenRows
 from flowlm.devices import Precision, local_device, upload
-from flowlm.models.frozen import FrozenModel, FrozenT5Encoder
+from flowlm.models.frozen import FrozenModel, FrozenT5Encoder, additive_mask
 from flowlm.pretrained import Pretrained
 
 CONTENT_ERROR, TAIL_ERROR = 0.01, 0.025  # bounds on the relative RMS error of stored features
@@ -37,6 +37,15 @@ class TeacherConfig(FrozenConfig):
 def standardize(x: Tensor) -> Tensor:
     variance, mean = torch.var_mean(x, dim=-1, keepdim=True)
     return (x - mean) * torch.rsqrt(variance + 1e-6)
+
+
+def visibility(rows: TokenRows, device: torch.device) -> Tensor:
+    """[B, query, key]: the prompt sees itself, and the rest see every valid token but a dropped prompt."""
+    is_prompt, for_the_rest = (
+        upload(rows.is_prompt, device),
+        upload(rows.is_valid & ~rows.is_dropped_prompt, device),
+    )
+    return torch.where(is_prompt[:, :, None], is_prompt[:, None], for_the_rest[:, None])
 
 
 @dataclass
@@ -72,13 +81,16 @@ class EncoderFeature:
     def __call__(self, rows: TokenRows) -> Tensor:
         """[B x S, D]. The tail sees the valid tokens and never itself; the prompt sees only the prompt."""
         device = (self._causal if self.layer else self._bidirectional).device
-        ids, is_valid = upload(rows.ids, device), upload(rows.is_valid, device)
-        if self.layer:
-            states = self._causal(ids, is_valid, int(rows.total_len.max()))[self.layer]
-            return standardize(states).flatten(0, 1)
-        is_prompt = upload(rows.is_prompt, device)
-        sees = torch.where(is_prompt[:, :, None], is_prompt[:, None], is_valid[:, None])
-        return (self._bidirectional(ids, sees) / self.latent_std).flatten(0, 1)
+        ids = upload(rows.ids, device)
+        if self.layer is None:
+            return (
+                self._bidirectional(ids, additive_mask(visibility(rows, device))) / self.latent_std
+            ).flatten(0, 1)
+        if rows.is_dropped_prompt.any():
+            mask = additive_mask(visibility(rows, device).tril())
+        else:
+            mask = upload(rows.is_valid, device)
+        return standardize(self._causal(ids, mask, int(rows.total_len.max()))[self.layer]).flatten(0, 1)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ class Method(nn.Module, ABC):
     # Their input must need a gradient, or DeepSpeed collects theirs too early.
     gathered_whole: tuple[type[nn.Module], ...] = ()
 
+    def augment(self, step: Step) -> Step:
+        """A chance to change a training step's rows before their features are fetched."""
+        return step
+
     @abstractmethod
     def terms(self, step: Step) -> dict[str, Term]:
         """One term for each sum that `forward` returns."""

@@ -1,37 +1,25 @@
 """The ELF network: one transformer that denoises latents and, in its other mode, decodes them to tokens."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from flowlm.config import Section
 from flowlm.devices import Precision, autocast
-from flowlm.models.fitting import check_fit
 from flowlm.models.layers import NORM_EPS, Block, ScalarEmbedding, rotation, xavier_linears
-from flowlm.models.logits import linear_cross_entropy, linear_top2
+from flowlm.models.logits import OutputLayer
+from flowlm.models.sizes import TransformerSize
 
 
-class ElfSize(Section):
-    width: PositiveInt = 768
-    depth: PositiveInt = 12
-    heads: PositiveInt = 12
-    mlp_ratio: PositiveFloat = 4.0
+class ElfSize(TransformerSize):
     bottleneck: PositiveInt = 128
     time_tokens: PositiveInt = 4
     guidance_tokens: PositiveInt = 4
     mode_tokens: PositiveInt = 4
     restrict_vocabulary: bool = False
-
-    @model_validator(mode="after")
-    def _heads_have_even_width(self) -> Self:
-        if self.width % (2 * self.heads):
-            raise ValueError(f"width {self.width} must be a multiple of twice the {self.heads} heads")
-        return self
 
     @property
     def mlp_width(self) -> int:
@@ -139,13 +127,12 @@ class TokenHead(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, precision: Precision) -> Tensor:
         """The summed cross-entropy of `ids`."""
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        targets = self.class_of_token[ids]
-        return linear_cross_entropy(self.features(x), self.out.weight, self.out.bias, targets, dtype)
+        layer = OutputLayer(self.out.weight, self.out.bias, precision)
+        return layer.cross_entropy(self.features(x), self.class_of_token[ids])[0]
 
     def best(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The most likely ids, and their logits' lead over the next."""
-        classes, margins = linear_top2(self.features(x), self.out.weight, self.out.bias)
+        classes, margins = OutputLayer(self.out.weight, self.out.bias, "fp32").best(self.features(x))
         return self.token_of_class[classes], margins
 
 
@@ -173,15 +160,6 @@ class ElfNetwork(nn.Module):
             if parameter.ndim > 1:
                 nn.init.normal_(parameter, std=0.02)
         nn.init.zeros_(self.clean_head.linear.weight)
-
-    @classmethod
-    def from_weights(cls, shape: ElfShape, precision: Precision, weights: Mapping[str, Tensor]) -> Self:
-        """For inference. Skips the random initialisation, which takes seconds at ELF-L's size."""
-        with torch.device("meta"):
-            network = cls(shape, precision)
-        check_fit(network, weights)
-        network.load_state_dict(weights, assign=True)
-        return network.requires_grad_(False).eval()
 
     def forward(
         self,

@@ -1,10 +1,14 @@
-"""Refusing weights that do not fit a network, by name."""
+"""Putting weights into a network, and naming those that do not fit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from flowlm.errors import FlowlmError
+
+Network = TypeVar("Network", bound=nn.Module)
 
 _NAMED = 8
 
@@ -20,3 +24,12 @@ def check_fit(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     if faults:
         more = f", and {len(faults) - _NAMED} more" if len(faults) > _NAMED else ""
         raise FlowlmError(f"the weights do not fit the model: {'; '.join(faults[:_NAMED])}{more}")
+
+
+def with_weights(build: Callable[[], Network], weights: Mapping[str, Tensor]) -> Network:
+    """A network for inference. Skips the random initialisation, which takes seconds at ELF-L's size."""
+    with torch.device("meta"):
+        network = build()
+    check_fit(network, weights)
+    network.load_state_dict(weights, assign=True)
+    return network.requires_grad_(False).eval()

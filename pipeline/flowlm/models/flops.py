@@ -3,6 +3,7 @@
 from torch import nn
 
 from flowlm.models.elf import ElfShape
+from flowlm.models.langflow import LangFlowShape
 
 
 def linear_flops(module: nn.Module) -> int:
@@ -19,3 +20,12 @@ def elf_pass_flops(shape: ElfShape, canvas: int) -> tuple[float, float]:
     projections = 2 * canvas * shape.width * (shape.bottleneck + shape.latent_width)
     forward = blocks + attention + narrowing + projections
     return forward, 2 * (blocks + projections) + 2.5 * attention + narrowing
+
+
+def langflow_pass_flops(shape: LangFlowShape, canvas: int) -> tuple[float, float]:
+    """One row's work for the self-conditioning estimate, and for the trained pass with its backward."""
+    width = shape.width
+    linears = 2 * canvas * width * (2 * width + shape.depth * (4 * width + 2 * int(width * shape.mlp_ratio)))
+    attention = 4 * canvas**2 * width * shape.depth
+    logits = 4 * canvas * width * shape.vocabulary
+    return linears + attention + 1.5 * logits, 3 * (linears + logits) + 3.5 * attention

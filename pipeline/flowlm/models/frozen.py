@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flowlm.devices import Precision, autocast, round_linears_once
 from flowlm.errors import FlowlmError, first_line
 
 _VISIBLE_KEYS_ATTENTION = "flowlm_visible_keys"
+# Lengths change with every batch, and cuDNN would build a plan for each.
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _DeepestLayerReached(Exception):
@@ -28,6 +31,11 @@ def _attend_to_visible_keys(
     if keys is not None and mask is not None:
         k, v, mask = k[:, :, :keys], v[:, :, :keys], mask[..., :keys]
     return sdpa_attention_forward(module, q, k, v, mask, **options)
+
+
+def additive_mask(sees: Tensor) -> Tensor:
+    """[B, query, key] flags in the form that transformers passes to attention unchanged."""
+    return torch.where(sees[:, None], 0.0, torch.finfo(torch.bfloat16).min)
 
 
 def _load(folder: Path) -> Any:
@@ -85,7 +93,7 @@ class FrozenModel:
     ) -> dict[int, Tensor]:
         """States [B, L, width] by layer. Attention is causal, and only to positions where `is_key` [B, L].
 
-        `keys` promises that `is_key` is false from that position on.
+        `keys` promises that `is_key` is false from that position on. An `additive_mask` may stand for it.
         """
         states: dict[int, Tensor] = {}
 
@@ -97,6 +105,7 @@ class FrozenModel:
         options = {"visible_keys": keys} if self._drops_hidden_keys else {}
         positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         with autocast(self.device, self._precision), suppress(_DeepestLayerReached), ExitStack() as hooks:
+            hooks.enter_context(sdpa_kernel(_ANY_LENGTH))
             for layer in self._layers:
                 hook = self._blocks[layer - 1].register_forward_hook(
                     lambda _, __, out, k=layer: record(k, out)
@@ -116,8 +125,7 @@ class FrozenT5Encoder:
         self._model = _load(folder).to(device)
 
     @torch.no_grad()
-    def __call__(self, ids: Tensor, sees: Tensor) -> Tensor:
-        """`sees` is [B, query, key]."""
-        mask = torch.where(sees[:, None], 0.0, torch.finfo(torch.bfloat16).min)
+    def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """`mask` comes from `additive_mask`."""
         with autocast(self.device, self._precision):
             return self._model(input_ids=ids, attention_mask=mask).last_hidden_state.float()

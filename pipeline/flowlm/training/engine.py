@@ -18,7 +18,11 @@ from flowlm.training.ranks import Ranks
 
 # Other releases lay shards out differently, and some lost gradients under ZeRO 2 without a word.
 TESTED_VERSION = "0.20.4"
-_BUCKET_ELEMENTS = 1 << 26
+BUCKET_ELEMENTS = 1 << 26
+PREFETCHED_SHARE = 1 / 16  # of the weights, under stage 3
+# The blocks share compiled GPU kernels, which assume that a weight starts on a 16-byte boundary if it did in
+# the first block. In a flat buffer that takes padding: ELF-L has biases of 6,826 elements.
+_ALIGNED_ELEMENTS = 4
 
 
 def _import_deepspeed(device: torch.device) -> Any:
@@ -38,7 +42,7 @@ def _settings(
     stage: int, micro_batches: int, clip: float | None, elements: int, on_gpu: bool
 ) -> dict[str, Any]:
     """DeepSpeed sees an fp32 model: the networks apply autocast themselves, so gradients stay fp32."""
-    bucket = min(elements, _BUCKET_ELEMENTS)
+    bucket = min(elements, BUCKET_ELEMENTS)
     return {
         "train_micro_batch_size_per_gpu": 1,  # only used for its own counters
         "gradient_accumulation_steps": micro_batches,
@@ -48,11 +52,12 @@ def _settings(
         "zero_optimization": {
             "stage": stage,
             "overlap_comm": on_gpu,
+            "parameter_alignment": True,
             "reduce_bucket_size": bucket,
             "sub_group_size": 10**15,  # one flat shard
             # By default stage 3 would keep a model under a billion parameters gathered all the time.
             "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": elements // 16,
+            "stage3_prefetch_bucket_size": int(elements * PREFETCHED_SHARE),
             "stage3_param_persistence_threshold": min(elements // 1000, 100_000),
         },
     }
@@ -63,11 +68,12 @@ def _shard_of(engine: Any, stage: int, names: Mapping[Any, str], ranks: Ranks) -
     zero, pieces, offset = engine.optimizer, [], 0
     if stage == 0:
         parameters = zero.param_groups[0]["params"]
-        flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
         for parameter in parameters:
             pieces.append(Piece(names[parameter], 0, parameter.numel(), offset))
-            parameter.data = pieces[-1].of_shard(flat).view_as(parameter)
-            offset += parameter.numel()
+            offset += parameter.numel() + -parameter.numel() % _ALIGNED_ELEMENTS
+        flat = parameters[0].new_zeros(offset)
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.data = piece.of_shard(flat).view_as(parameter).copy_(parameter.detach())
         return flat, pieces
     if stage == 3:
         (parameters,) = zero.fp16_groups
@@ -91,6 +97,8 @@ class Engine:
         self, method: Method, optimizer: ShardedOptimizer, stage: int, micro_batches: int, ranks: Ranks
     ) -> None:
         deepspeed = _import_deepspeed(ranks.device)
+        if stage == 3 and ranks.count == 1 and ranks.device.type == "cuda":
+            stage = 1  # there is nothing to shard, and stage 3 would then leave the weights unaligned
         self.method, self.optimizer, self._stage, self._ranks = method, optimizer, stage, ranks
         self.gradient_norm = math.nan  # of the last step, before clipping; not finite if it was skipped
 
@@ -118,7 +126,12 @@ class Engine:
             return None
         if self._stage:
             return self._weights.grad
-        return torch.cat([p.grad.flatten() for p in self.optimizer.param_groups[0]["params"]])
+        flat = torch.zeros_like(self._weights)
+        torch._foreach_copy_(
+            [piece.of_shard(flat) for piece in self.optimizer.partition.pieces],
+            [parameter.grad.flatten() for parameter in self.optimizer.param_groups[0]["params"]],
+        )
+        return flat
 
     def sums(self, batch: Batch) -> dict[str, Tensor]:
         sums = self._engine(batch, self.method.draw(batch))

@@ -6,18 +6,21 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flowlm.compilation import compiled
+from flowlm.compile_cache import CompileCache
 from flowlm.data.order import micro_batch_count
-from flowlm.devices import Precision, use_tf32_with
+from flowlm.devices import Precision, device_name, use_tf32_with
 from flowlm.errors import FlowlmError
 from flowlm.methods.interface import Method
+from flowlm.models.attention import attending_with
 from flowlm.progress import progress, say
 from flowlm.randomness import derive_seed
 from flowlm.run_folder import RunFolder
@@ -31,6 +34,7 @@ from flowlm.training.checkpoints import (
 )
 from flowlm.training.engine import Engine
 from flowlm.training.metrics import MetricsFile, peak_memory_gb, peak_tflops
+from flowlm.training.micro_batch import find_micro_batch
 from flowlm.training.optimizer import OptimizerConfig, ShardedOptimizer
 from flowlm.training.ranks import Ranks
 from flowlm.training.settings import TrainConfig
@@ -56,6 +60,7 @@ class Job:
     initialize: Callable[[Method], None]  # for a fresh run that starts from other weights
     evaluate: Evaluator | None
     mirror: Callable[[dict[str, Any]], None]
+    compile_cache: Path
 
     @property
     def steps(self) -> int:
@@ -80,6 +85,7 @@ class Progress:
     nonfinite_in_a_row: int = 0
     device_seconds: float = 0.0
     metrics_bytes: int = 0
+    micro_batch_by_layout: dict[str, int] = field(default_factory=dict)  # what `auto` found
 
 
 def find_resume_point(job: Job, ranks: Ranks) -> Checkpoint | None:
@@ -100,15 +106,34 @@ def find_resume_point(job: Job, ranks: Ranks) -> Checkpoint | None:
     return checkpoint
 
 
-def _start_engine(
-    job: Job, ranks: Ranks, checkpoint: Checkpoint | None, state: Progress, micro_batches: int
-) -> Engine:
+def _start_method(job: Job, checkpoint: Checkpoint | None, state: Progress) -> Method:
     torch.manual_seed(derive_seed(job.seed, "init"))
     method = job.build_method(state.planned_steps)
     if checkpoint is None:
         job.initialize(method)
     else:
         method.load_state_dict(checkpoint.whole())
+    return method
+
+
+def _micro_batch(job: Job, ranks: Ranks, method: Method, split: Split, state: Progress) -> int:
+    """Free memory varies, so a resume on the same layout takes what `auto` found before."""
+    config, known = job.config, state.micro_batch_by_layout
+    if config.micro_batch != "auto":
+        return config.micro_batch
+    modes = config.model_dump(include={"zero_stage", "compile", "attention", "activation_checkpointing"})
+    layout = f"{ranks.count} x {sorted(set(ranks.gather(device_name(ranks.device))))}, {modes}"
+    if layout not in known:
+        known[layout] = find_micro_batch(
+            method, split, config.global_batch, len(job.optimizer.ema), config.zero_stage, ranks
+        )
+    say(f"Micro-batch: {known[layout]} rows")
+    return known[layout]
+
+
+def _start_engine(
+    job: Job, ranks: Ranks, method: Method, checkpoint: Checkpoint | None, state: Progress, micro_batches: int
+) -> Engine:
     optimizer = ShardedOptimizer(method.parameters(), job.optimizer, job.precision)
     engine = Engine(method, optimizer, job.config.zero_stage, micro_batches, ranks)
     if checkpoint is not None:
@@ -194,10 +219,21 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
 
     use_tf32_with(job.precision)
     splits = job.open_splits()
-    micro_batches = micro_batch_count(config.global_batch, config.micro_batch, ranks.count)
+    compile_cache = CompileCache(job.compile_cache, ranks.device)
+    if config.compile:
+        compile_cache.load()
+    # Micro-batches have two sizes, and the first and last ranks see both between them.
+    keeps_kernels = config.compile and ranks.rank in (0, ranks.count - 1)
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequest(config.time_limit_minutes, config.stop_margin_seconds))
-        engine = cleanup.enter_context(closing(_start_engine(job, ranks, checkpoint, state, micro_batches)))
+        cleanup.enter_context(compiled(config.compile))
+        cleanup.enter_context(attending_with(config.attention))
+        method = _start_method(job, checkpoint, state)
+        micro_batch = _micro_batch(job, ranks, method, splits["train"], state)
+        splits = {name: split.in_micro_batches(micro_batch) for name, split in splits.items()}
+        micro_batches = micro_batch_count(config.global_batch, micro_batch, ranks.count)
+        engine = _start_engine(job, ranks, method, checkpoint, state, micro_batches)
+        cleanup.callback(engine.close)
         writer, must_save = _checkpoint_writer(job, ranks)
         cleanup.callback(writer.wait)
         metrics = None
@@ -205,10 +241,9 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
             metrics = cleanup.enter_context(closing(MetricsFile(job.folder.metrics, state.metrics_bytes)))
         remaining = range(state.step, job.steps)
         batches = cleanup.enter_context(
-            closing(splits["train"].training_batches(job.seed, remaining, config.global_batch))
+            closing(splits["train"].training_batches(engine.method, job.seed, remaining, config.global_batch))
         )
         bar = cleanup.enter_context(progress(label="train", unit="step", total=job.steps, done=state.step))
-        cleanup.enter_context(compiled(config.compile))
         recent: deque[float] = deque(maxlen=51)
         usual_seconds = 0.0
 
@@ -244,5 +279,7 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
                 writer.save(
                     state.step, engine.optimizer, {"progress": asdict(state), "settings": job.settings}
                 )
+                if keeps_kernels:
+                    compile_cache.save()
             if is_stopping:
                 raise Stopped(f"stopped at step {state.step} of {job.steps}; the same command continues")

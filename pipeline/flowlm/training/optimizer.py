@@ -1,8 +1,8 @@
-"""Muon for matrices, Adam for the rest, and the EMAs, all on one rank's flat shard."""
+"""Muon with Adam, or AdamW alone, and the EMAs, all on one rank's flat shard."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -24,7 +24,9 @@ def kind_of(ema: float) -> str:
 
 
 class OptimizerConfig(Section):
+    kind: Literal["muon", "adamw"] = "muon"  # muon: Muon for matrices, and Nesterov Adam for the rest
     lr: PositiveFloat = 0.002
+    weight_decay: NonNegativeFloat = 0.0
     warmup_steps: NonNegativeInt | None = None  # if set, it replaces warmup_epochs
     warmup_epochs: NonNegativeFloat = 0.5
     decay_fraction: float = Field(
@@ -39,6 +41,8 @@ class OptimizerConfig(Section):
     adam_beta2: Decay = 0.999
     adam_eps: PositiveFloat = 1e-8
     ema: list[Decay] = Field(default=[0.9999, 0.999])
+    # half_life: the half-life grows linearly over ema_warmup_updates. count: at most (1 + n) / (10 + n).
+    ema_warmup: Literal["half_life", "count"] = "half_life"
     ema_warmup_updates: NonNegativeInt = 1000
 
     @model_validator(mode="after")
@@ -60,7 +64,12 @@ class OptimizerConfig(Section):
         return self.ema[0] if self.ema else 0.0
 
     def takes_muon(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == 2
+        return self.kind == "muon" and len(shape) == 2
+
+    def ema_decay(self, decay: float, update: int) -> float:
+        if self.ema_warmup == "count":
+            return min(decay, (1 + update) / (10 + update))
+        return decay ** max(1, self.ema_warmup_updates / update)
 
 
 def _nesterov_(gradient: Tensor, momentum: Tensor, beta: float, update: int) -> None:
@@ -122,12 +131,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         adam = direction[split:]
         second.mul_(config.adam_beta2).addcmul_(adam, adam, value=1 - config.adam_beta2)
-        _nesterov_(adam, momentum[split:], config.adam_beta1, update)
+        if config.kind == "muon":
+            _nesterov_(adam, momentum[split:], config.adam_beta1, update)
+        else:
+            torch.div(
+                momentum[split:].lerp_(adam, 1 - config.adam_beta1), 1 - config.adam_beta1**update, out=adam
+            )
         adam.div_(second.sqrt().div_(math.sqrt(1 - config.adam_beta2**update)).add_(config.adam_eps))
 
+        if config.weight_decay:
+            weights.mul_(1 - self.lr * config.weight_decay)
         weights.add_(direction, alpha=-self.lr)
         for decay in config.ema:
-            # The half-life grows linearly over the warm-up.
-            self.shards[kind_of(decay)].lerp_(
-                weights, 1 - decay ** max(1, config.ema_warmup_updates / update)
-            )
+            self.shards[kind_of(decay)].lerp_(weights, 1 - config.ema_decay(decay, update))

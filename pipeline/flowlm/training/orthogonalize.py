@@ -12,7 +12,7 @@ from torch import Tensor
 from flowlm.training.partition import Partition, Piece
 
 _COEFFICIENTS = 3.4445, -4.775, 2.0315
-_BATCH_ELEMENTS = 1 << 27  # bounds the temporaries when equal shapes are stacked
+BATCH_ELEMENTS = 1 << 27  # bounds the temporaries when equal shapes are stacked
 
 
 def newton_schulz(matrices: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
@@ -77,7 +77,7 @@ class Orthogonalizer:
 
         sizes = [count * math.prod(shape) for shape, count in self._stacks.items()]
         for shape, stack in zip(self._stacks, flat.split(sizes), strict=True):
-            for batch in stack.view(-1, *shape).split(max(1, _BATCH_ELEMENTS // math.prod(shape))):
+            for batch in stack.view(-1, *shape).split(max(1, BATCH_ELEMENTS // math.prod(shape))):
                 batch.copy_(newton_schulz(batch, self._iterations, self._dtype))
 
         if is_cut:

@@ -1,22 +1,24 @@
 """The recipe's `train` section."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from flowlm.config import Section
 from flowlm.devices import PrecisionChoice
 from flowlm.errors import FlowlmError
+from flowlm.models.attention import AttentionChoice
 
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None  # if set, it replaces epochs
     epochs: PositiveFloat | None = None
     global_batch: PositiveInt = 512
-    micro_batch: PositiveInt = 16
+    micro_batch: PositiveInt | Literal["auto"] = "auto"  # auto: the largest that fits
     zero_stage: Literal[0, 1, 2, 3] = 1
     precision: PrecisionChoice = "auto"
     compile: bool = True
+    attention: AttentionChoice = "auto"
     activation_checkpointing: bool = False
     loader_threads: PositiveInt = 4
 
@@ -33,6 +35,13 @@ class TrainConfig(Section):
     time_limit_minutes: PositiveFloat | None = None
     stop_margin_seconds: NonNegativeFloat = 120.0  # before the end of a Slurm job
     peak_tflops: PositiveFloat | None = None  # of one device, for MFU; known for A100, H100 and H200
+
+    @field_validator("micro_batch", mode="before")
+    @classmethod
+    def _rows_or_auto(cls, value: Any) -> Any:
+        if value != "auto" and (type(value) is not int or value < 1):
+            raise ValueError(f"should be auto or a number of rows from 1, not {value!r}")
+        return value
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from flowlm.data.batches import Batch, Loader, Step
 from flowlm.data.order import step_rows
 from flowlm.data.tokens import TokenSplit
 from flowlm.devices import upload
-from flowlm.methods.interface import Term
+from flowlm.methods.interface import Method, Term
 from flowlm.randomness import derive_seed
 from flowlm.training.engine import Engine
 
@@ -23,9 +23,19 @@ class Split:
     tokens: TokenSplit
     loader: Loader
 
-    def training_batches(self, seed: int, steps: range, global_batch: int) -> Generator[Batch, None, None]:
-        row_ids = ((number, step_rows(seed, number, global_batch, len(self.tokens))) for number in steps)
-        return self.loader.batches(Step(seed, number, ids, self.tokens.read(ids)) for number, ids in row_ids)
+    def in_micro_batches(self, rows: int) -> "Split":
+        return Split(self.tokens, replace(self.loader, micro_batch=rows))
+
+    def alone(self, micro_batch: int) -> "Split":
+        """As if this rank were the only one."""
+        return Split(self.tokens, replace(self.loader, micro_batch=micro_batch, rank=0, ranks=1))
+
+    def training_batches(
+        self, method: Method, seed: int, numbers: range, global_batch: int
+    ) -> Generator[Batch, None, None]:
+        row_ids = ((number, step_rows(seed, number, global_batch, len(self.tokens))) for number in numbers)
+        steps = (Step(seed, number, ids, self.tokens.read(ids)) for number, ids in row_ids)
+        return self.loader.batches(map(method.augment, steps))
 
 
 @dataclass(frozen=True)
@@ -72,9 +82,11 @@ def validation_losses(engine: Engine, split: Split, seed: int) -> dict[str, floa
     """Every validation row once, as one step, with the same noise each time."""
     row_ids = np.arange(len(split.tokens))
     whole = Step(derive_seed(seed, "validation"), 0, row_ids, split.tokens.read(row_ids))
+    engine.method.eval()
     terms = engine.method.terms(whole)
     with closing(split.loader.batches([whole])) as batches:
         sums = [torch.stack([sums[name] for name in terms]) for sums in map(engine.sums, batches)]
+    engine.method.train()
     totals = torch.stack(sums).sum(0)
     dist.all_reduce(totals)
     losses = _losses(dict(zip(terms, totals.tolist(), strict=True)), terms)

@@ -22,7 +22,7 @@ from flowlm.evaluation.analysis.summary import (
 from flowlm.evaluation.analysis.trajectory import euler_sampler, follow
 from flowlm.evaluation.generation import SampleLog, even_batches
 from flowlm.evaluation.runner import Evaluation
-from flowlm.methods.elf_generator import ElfGenerator
+from flowlm.methods.elf_generator import ElfGenerator, ElfSpec
 from flowlm.methods.elf_sampling import SamplerConfig
 from flowlm.model_folder import read_spec
 from flowlm.progress import progress
@@ -60,7 +60,7 @@ class Analysis:
         prompter, rows = spec.prompter(self.evaluation.model), {}
         for problem in self.evaluation.task.problems[: self.config.limit]:
             response = fill(self.response_template, {"response": problem.worked_answer or problem.answer})
-            row = [*self.prompts[problem.id], *prompter.token_ids(response), spec.eos_id]
+            row = [*self.prompts[problem.id], *prompter.token_ids(response), spec.text.eos_id]
             if len(row) <= spec.canvas:
                 rows[problem.id] = row
         if not rows:
@@ -73,21 +73,16 @@ class Analysis:
     @cached_property
     def batch_size(self) -> int:
         spec = read_spec(self.evaluation.model)[0]
+        assert isinstance(spec, ElfSpec)
         row_bytes = 4 * (spec.canvas * spec.shape.latent_width + (spec.shape.reg_width or 0))
         affordable = EXIT_STATES_BYTES // (row_bytes * (len(self.exits) if self.config.trajectory else 1))
         return max(1, min(self.evaluation.config.batch, affordable))
 
     @cached_property
     def _keys(self) -> dict[str, str]:
-        """All that a record depends on. Not `limit` or `seeds`, so that raising them reuses what is there."""
+        """What a record depends on, but for the hardware. Raising `limit` or `seeds` reuses records."""
         evaluation = self.evaluation
-        shared = [
-            VERSION,
-            evaluation.weights(evaluation.config.ema).identity,
-            resolve_precision(evaluation.config.precision),
-            local_device().type,
-            evaluation.prompts,
-        ]
+        shared = [VERSION, evaluation.weights(evaluation.config.ema).identity, evaluation.prompts]
         golds = [problem.worked_answer or problem.answer for problem in evaluation.task.problems]
         corruption = [self.sampler.guidance, self.config.recovery, self.response_template, golds]
         return {
@@ -96,9 +91,17 @@ class Analysis:
         }
 
     @cached_property
+    def _hardware(self) -> dict[str, str]:
+        """CPUs and GPUs draw different noise."""
+        precision = resolve_precision(self.evaluation.config.precision)
+        return {"precision": precision, "device": local_device().type}
+
+    @cached_property
     def _logs(self) -> dict[str, SampleLog]:
         parts = self.evaluation.out / ".parts"
-        return {kind: SampleLog(parts / f"{kind}-{key}") for kind, key in self._keys.items()}
+        return {
+            kind: SampleLog(parts / fingerprint([key, self._hardware])) for kind, key in self._keys.items()
+        }
 
     @cached_property
     def _wanted(self) -> dict[str, list[tuple[str, int]]]:
@@ -111,7 +114,7 @@ class Analysis:
         return {kind: set(wanted) - self._logs[kind].read().keys() for kind, wanted in self._wanted.items()}
 
     def is_generated(self) -> bool:
-        return not any(self._missing().values())
+        return self.is_summarized() or not any(self._missing().values())
 
     def generate(self, worker: int = 0, workers: int = 1) -> None:
         """This worker's share. A kill loses at most one seed of one batch."""
@@ -121,6 +124,7 @@ class Analysis:
         if not total:
             return
         generator = self.evaluation.generator(self.evaluation.config.ema)
+        assert isinstance(generator, ElfGenerator)
         with progress(label="analyse", unit="sample", total=total) as bar:
             for ids in even_batches(mine, self.batch_size):
                 for kind, seed, records in self._analyse(generator, ids, missing):
@@ -146,7 +150,7 @@ class Analysis:
             yield "trajectory", seed, follow(generator, batch, self.sampler, seed, self.exits)
         if seeds["recovery"]:
             # A row that does not fit rides along with an empty response, and its record is dropped.
-            rows = [self.gold_rows.get(i, [*self.prompts[i], generator.spec.eos_id]) for i in ids]
+            rows = [self.gold_rows.get(i, [*self.prompts[i], generator.spec.text.eos_id]) for i in ids]
             recovery = Recovery(generator, batch, rows)
             for seed in seeds["recovery"]:
                 yield "recovery", seed, recovery.attempt(self.config.recovery, self.sampler.guidance, seed)
@@ -155,21 +159,30 @@ class Analysis:
         made = self._logs[kind].read()
         return [made[pair] for pair in self._wanted[kind]]
 
-    def summarize(self) -> dict[str, Any]:
-        """Write analysis.json, once all workers have generated. A current one is only read."""
-        evaluation, config, task = self.evaluation, self.config, self.evaluation.task
-        settings = {
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        evaluation = self.evaluation
+        inputs = [self._keys, self._wanted, evaluation.config.precision, evaluation.task.record()]
+        return {
             **evaluation.weights(evaluation.config.ema).source,
             "sampler": self.sampler.model_dump(),
             "problems": len(self.prompts),
-            "seeds": config.seeds,
-            "inputs": fingerprint([self._keys, self._wanted, task.record()]),
+            "seeds": self.config.seeds,
+            "inputs": fingerprint(inputs),
         }
-        if (evaluation.out / ANALYSIS_FILE).exists():
-            known = read_analysis(evaluation.out)
-            if known["settings"] == settings:
-                return known
-        analysis: dict[str, Any] = {"task": task.name, "rule": task.rule, "settings": settings}
+
+    def is_summarized(self) -> bool:
+        """On any device, so that a login node can tell."""
+        out = self.evaluation.out
+        return (out / ANALYSIS_FILE).exists() and read_analysis(out)["settings"] == self._settings
+
+    def summarize(self) -> None:
+        """Write analysis.json, once all workers have generated, unless it is current."""
+        if self.is_summarized():
+            return
+        config, task = self.config, self.evaluation.task
+        analysis: dict[str, Any] = {"task": task.name, "rule": task.rule, **self._hardware}
+        analysis["settings"] = self._settings
         if config.trajectory:
             analysis["trajectory"] = summarize_trajectory(task, self._records("trajectory"), self.exits)
         if config.recovery:
@@ -177,5 +190,4 @@ class Analysis:
                 **summarize_recovery(task, self._records("recovery"), config.recovery),
                 "problems_too_long": len(self.prompts) - len(self.gold_rows),
             }
-        write_analysis(evaluation.out, analysis)
-        return analysis
+        write_analysis(self.evaluation.out, analysis)

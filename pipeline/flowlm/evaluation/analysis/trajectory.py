@@ -28,7 +28,7 @@ def exit_states(
         points = sampler.walk(batch.prompts, config, grid, generator.noise_source(batch, seed))
         for nfe, point in enumerate(points, start=2):
             if nfe in exits[:-1]:
-                times.append(point.t)
+                times.append(point.level)
                 states.append(point.prediction)
         endpoint = sampler.endpoint(point, config.model_copy(update={"early_stop": False}))
     return [*times, 1.0], [*states, endpoint]
