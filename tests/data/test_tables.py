@@ -227,3 +227,16 @@ check_table(tables[0])
 print(len({{table_identity(table, None) for table in tables}}), {{"torch", "datasets"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2 set()\n"
+
+
+def test_a_card_declares_nested_columns(hub, tmp_path):
+    card = tmp_path / "repository" / "README.md"
+    nested = "{name: translation, dtype: {translation: {languages: [de, en]}}}"
+    card.write_text(card.read_text().replace("{name: answer, dtype: string}", nested))
+    assert {"translation.de", "translation.en"} <= set(declared_columns(Table(path="org/set", **hub)))
+
+
+def test_the_end_of_a_hub_table(hub):
+    assert read("org/set", last=2, **hub) == ROWS[-2:]
+    assert read("org/set", last=2, limit=1, **hub) == ROWS[-2:-1]
+    assert read("org/set", all_but_last=2, **hub) == ROWS[:-2]

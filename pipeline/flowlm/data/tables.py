@@ -166,6 +166,14 @@ def _files_of_split(folder: Path, split: str) -> list[Path]:
     names = [name for name in names if suffix_of(Path(name)) != TEXT_SUFFIX] or names
     if not names:
         raise FlowlmError(f"{folder} holds no {', '.join(SUFFIXES)} files")
+    if suffix_of(Path(names[0])) == TEXT_SUFFIX:
+        # Documents have titles, and one called "night train" is not the training split.
+        of_a_split = [name for name in names if (_SPLIT_NAMES | _words(split)) & _words(name)]
+        if 0 < len(of_a_split) < len(names):
+            raise FlowlmError(
+                f"in {folder}, only some files are named like a split, such as {of_a_split[0]}; "
+                f"name one file, or use a glob such as '{folder}/**/*.txt'"
+            )
     # The Hub's own naming comes first, so that "train" does not also take "train_5M".
     hub_style = re.compile(rf"(^|/){re.escape(split)}([/.]|-\d+-of-)", re.IGNORECASE)
     chosen = list(filter(hub_style.search, names)) or [n for n in names if _words(split) <= _words(n)]
