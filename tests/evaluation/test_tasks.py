@@ -2,6 +2,7 @@ import csv
 import json
 from fractions import Fraction
 
+import huggingface_hub
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -219,7 +220,14 @@ def test_a_users_task_needs_a_file_that_exists(tmp_path):
         check_task(TaskConfig(task="exact", data=str(tmp_path / "absent.csv")))
 
 
-def test_published_sources_are_checked_and_named_without_loading_them(tmp_path):
+def test_published_sources_are_checked_and_named_without_loading_them(tmp_path, monkeypatch):
+    # These two are not pinned, so the Hub would be asked for their commit.
+    heads, resolve = {"EdinburghNLP/xsum": "a" * 40, "wmt/wmt14": "b" * 40}, huggingface_hub.resolve_revision
+    monkeypatch.setattr(
+        huggingface_hub,
+        "resolve_revision",
+        lambda path, revision, **options: resolve(path, revision=revision or heads[path], **options),
+    )
     for name in ("gsm8k", "math500", "mmlu"):
         check_task(TaskConfig(task=name))
     names = TASKS.keys() - {"numeric", "exact"}
