@@ -80,11 +80,11 @@ def likelihoods(experiment: Experiment, subject: Subject, only: Sequence[str] = 
 
 
 def is_evaluated(experiment: Experiment) -> bool:
-    """On any device. Whether an analysis is current shows only on the type of device that made it."""
+    """On any device."""
     subject = find_subject(experiment)
     chosen, bounds = evaluations(experiment, subject), likelihoods(experiment, subject)
     is_scored = all(each.is_scored() for each in chosen) and all(each.is_scored() for each in bounds)
-    return is_scored and not analyses(experiment, chosen)
+    return is_scored and all(each.is_summarized() for each in analyses(experiment, chosen))
 
 
 def analyses(experiment: Experiment, chosen: Sequence[Evaluation]) -> list[Analysis]:

@@ -121,10 +121,16 @@ def trajectory_charts(runs: Sequence[Run]) -> Iterator[Panel]:
 def recovery_charts(runs: Sequence[Run]) -> Iterator[Panel]:
     labels = {"accuracy": "answer", "whole_response": "complete response", "token_accuracy": "tokens"}
     for suffix, group in _analyses(runs, "recovery"):
+        results = [(run, analysis["recovery"]) for run, analysis in group]
+        left_out = "".join(
+            f" Too long for the canvas, and left out: {count} of {run.name}'s problems."
+            for run, result in results
+            if (count := result["problems_too_long"])
+        )
         yield Chart(
             f"Recovery of a gold response{suffix}",
-            Axis("time t of the corruption (0 is pure noise)"),
+            Axis("time t (0 is pure noise)"),
             Axis("recovered", percent=True),
-            _lines([(run, analysis["recovery"]) for run, analysis in group], "t", labels),
-            "Encoded, corrupted, denoised once and decoded. This is not solving from the prompt.",
+            _lines(results, "t", labels),
+            "Encoded, corrupted, denoised once and decoded. This is not solving from the prompt." + left_out,
         )

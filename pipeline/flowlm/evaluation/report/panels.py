@@ -53,10 +53,12 @@ class Axis:
             return layout | {"tickformat": ".1~%", "hoverformat": ".2%", "rangemode": "nonnegative"}
         if not self.log or min(values) <= 0:
             return layout | {"hoverformat": ".4~g"}
-        layout |= {"type": "log", "minorloglabels": "complete", "exponentformat": "power"}
+        layout |= {"type": "log", "tickformat": ".4~g"}
         if all(isinstance(value, int) for value in values):  # counts, such as NFE: tick where they double
             doublings = [1 << power for power in range(int(max(values)).bit_length())]
             layout["tickvals"] = sorted({*doublings, *values}) if len(set(values)) < 4 else doublings
+        elif 5 < max(values) / min(values) < 300:
+            layout["dtick"] = "D2"  # at 1, 2 and 5; Plotly's own choice of every digit overlaps
         return layout
 
 
@@ -80,7 +82,7 @@ class Chart:
         details = list(dict.fromkeys(line.detail for line in lines))
         strokes = []
         for line in lines:
-            number, is_alone = details.index(line.detail), all(other.run.index == 0 for other in lines)
+            number, is_alone = details.index(line.detail), line.run.is_alone
             parts = [line.run.name * (not is_alone or not line.detail), line.detail]
             label = ", ".join(filter(None, [*parts, "published" * line.is_published]))
             dashes = _DASHES[(number + line.run.index // len(COLOURS)) % len(_DASHES)]
@@ -89,8 +91,8 @@ class Chart:
 
     def figure(self) -> dict[str, Any]:
         """For Plotly.newPlot."""
-        rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-        rule["line"] = {"color": "#94a3b8", "width": 1, "dash": "dot"}
+        rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
+        rule["line"] = {"color": "#64748b", "width": 1, "dash": "dot"}
         return {
             "data": [_trace(stroke) for stroke in self.strokes()],
             "layout": {

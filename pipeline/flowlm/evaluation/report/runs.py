@@ -67,6 +67,7 @@ class Run:
     folder: RunFolder
     name: str
     index: int  # its place on the page, which gives its colour
+    is_alone: bool  # on the page
     papers: Mapping[str, Paper]  # all that are known, by recipe
 
     @cached_property
@@ -135,4 +136,7 @@ def open_runs(paths: Sequence[Path], papers: Mapping[str, Paper]) -> list[Run]:
     names = [path.name for path in distinct]
     if len(set(names)) < len(names):
         names = [str(path.relative_to(os.path.commonpath(distinct))) for path in distinct]
-    return [Run(RunFolder(path), names[index], index, papers) for index, path in enumerate(distinct)]
+    return [
+        Run(RunFolder(path), names[index], index, len(names) == 1, papers)
+        for index, path in enumerate(distinct)
+    ]

@@ -16,7 +16,7 @@ _OTHER_METRICS = {
 }
 
 
-def _curve(run: Run, metric: str, detail: str = "") -> Line:
+def metric_curve(run: Run, metric: str, detail: str = "") -> Line:
     """A long log is averaged over runs of neighbouring records."""
     steps, values = run.metric(metric)
     if len(steps) > _MAX_POINTS:
@@ -49,10 +49,10 @@ def loss_curves(runs: Sequence[Run]) -> Iterator[Panel]:
     logged = dict.fromkeys(name.removeprefix("validation_") for run in runs for name in run.metric_names)
     for name in (name for name in logged if name.startswith("loss")):
         kinds = {"training": name, "validation": f"validation_{name}"}
-        lines = [_curve(run, metric, detail) for detail, metric in kinds.items() for run in runs]
+        lines = [metric_curve(run, metric, detail) for detail, metric in kinds.items() for run in runs]
         yield Chart("Loss" if name == "loss" else name, Axis("step"), Axis("loss", log=True), lines)
 
 
 def optimizer_and_speed(runs: Sequence[Run]) -> Iterator[Panel]:
     for name, (title, axis) in _OTHER_METRICS.items():
-        yield Chart(title, Axis("step"), axis, [_curve(run, name) for run in runs])
+        yield Chart(title, Axis("step"), axis, [metric_curve(run, name) for run in runs])
