@@ -27,6 +27,10 @@ def train(output, cache, *overrides, recipe="smoke"):
     return Path(output)
 
 
+def train_recipe(recipe, output, cache, *overrides):
+    train(output, cache, *overrides, recipe=recipe)
+
+
 def saved(output, step=None):
     """Every tensor of a checkpoint that covers all parameters, by kind and name."""
     checkpoint = find_checkpoint(RunFolder(Path(output)), step)

@@ -9,4 +9,4 @@ data:
 train: {steps: 300, global_batch: 10, micro_batch: 10, validate_every: 100}
 sampler: {nfe: 8}
 eval:
-  main: {task: gsm8k, data: null, limit: 32}
+  main: {task: gsm8k, data: null, limit: 32, analysis: null}

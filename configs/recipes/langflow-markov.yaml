@@ -5,8 +5,11 @@ data:
   validation: {source: {path: "synthetic:markov", split: test}}
 model: {width: 48, depth: 3, heads: 4}
 objective: {bias_ramp_steps: 50, gumbel_location: 3.5, gumbel_entropy: 3}
-optimizer: {warmup_steps: 50, decay_fraction: 0.4, ema: [0.99]}
-train: {steps: 2000, global_batch: 64, micro_batch: 64, save_every: 1000, validate_every: 500, loader_threads: 1}
+# AdamW stalls at the single-letter frequencies on this source; Muon does not.
+optimizer: {kind: muon, lr: 0.006, warmup_steps: 50, decay_fraction: 0.4, ema: [0.99]}
+train: {steps: 2400, global_batch: 64, micro_batch: 64, save_every: 1000, validate_every: 500, loader_threads: 1}
 sampler: {nfe: 64}
+eval:
+  main: {limit: 64, sweep: {nfe: [4, 16]}}
 likelihood:
-  validation: {steps: 64, batch: 256}
+  validation: {steps: 48, batch: 256}

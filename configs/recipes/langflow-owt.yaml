@@ -5,6 +5,6 @@ eval:
   main:
     task: gen-ppl
     data: {path: Skylion007/openwebtext, split: train, last: 100000}
-    sweep: {nfe: [32, 64, 128, 256]}
+    sweep: {nfe: [64, 128, 256, 512]}
 likelihood:
   validation: {}

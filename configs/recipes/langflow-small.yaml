@@ -5,13 +5,15 @@ data:
   train: {path: Salesforce/wikitext, name: wikitext-2-raw-v1, split: train, detokenizer: wiki}
   validation:
     source: {path: Salesforce/wikitext, name: wikitext-2-raw-v1, split: validation, detokenizer: wiki}
+    max_rows: 256
   tokenizer: google-bert/bert-base-uncased
   canvas: 32
   packing: {}
 model: {width: 96, depth: 3, heads: 4, condition_width: 32, dropout: 0}
 objective: {bias_ramp_steps: 100, gumbel_location: 2.6, gumbel_entropy: 6.5}
-optimizer: {kind: adamw, lr: 0.004, warmup_steps: 50, decay_fraction: 0.5, ema: [0.99], ema_warmup: count}
-train: {steps: 1500, global_batch: 32, micro_batch: 32, validate_every: 750, loader_threads: 1}
+optimizer:
+  {lr: 0.006, warmup_steps: 50, decay_fraction: 0.5, newton_schulz_in_bf16: true, ema: [0.98], ema_warmup: count}
+train: {steps: 1000, global_batch: 32, micro_batch: 32, validate_every: 250, loader_threads: 1}
 sampler: {nfe: 32}
 eval:
   main:
@@ -21,4 +23,4 @@ eval:
     scorer: openai-community/gpt2
     limit: 64
 likelihood:
-  validation: {limit: 96, steps: 24}
+  validation: {limit: 64, steps: 24}

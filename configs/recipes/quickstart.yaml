@@ -18,4 +18,4 @@ optimizer:
 train: {steps: 1200, global_batch: 40, micro_batch: 40, compile: false, loader_threads: 1}
 sampler: {nfe: 32}
 eval:
-  main: {task: numeric, data: "synthetic:arithmetic", limit: 400, compile: false}
+  main: {task: numeric, data: "synthetic:arithmetic", limit: 400, compile: false, analysis: {limit: 16}}

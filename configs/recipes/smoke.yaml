@@ -13,4 +13,10 @@ optimizer: {lr: 0.003, warmup_steps: 2, ema: [0.9, 0.99], ema_warmup_updates: 0}
 train: {steps: 12, global_batch: 10, micro_batch: 5, precision: fp32, compile: false, save_every: 4}
 sampler: {nfe: 4}
 eval:
-  main: {task: numeric, data: "synthetic:arithmetic", limit: 8, precision: fp32, compile: false}
+  main:
+    task: numeric
+    data: "synthetic:arithmetic"
+    limit: 8
+    precision: fp32
+    compile: false
+    analysis: {limit: 2, exits: [2], recovery: [0.1, 0.5]}

@@ -11,7 +11,7 @@ def width_of(model: Pretrained) -> int:
 def check_layer(model: Pretrained, key: str, layer: int | None, canvas: int) -> None:
     whole = model.config()
     config = whole.get_text_config()
-    if whole.is_encoder_decoder:
+    if whole.is_encoder_decoder or "t5" in whole.model_type:
         if key != "encoder.layer" or "t5" not in whole.model_type:
             raise FlowlmError(f"{key.split('.')[0]}: '{model.name}' is not a causal language model")
         if layer is not None:

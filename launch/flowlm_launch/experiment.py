@@ -113,7 +113,7 @@ class Experiment:
     @cached_property
     def _benchmarks(self) -> list[Benchmark]:
         """Whole, so that evaluating fewer problems does not change the training data."""
-        if not self.recipe.data.decontaminate:
+        if not self.recipe.data.is_decontaminated:
             return []
         whole = {name: config.model_copy(update={"limit": None}) for name, config in self.recipe.eval.items()}
         by_identity = {task_identity(config, self.cache_dir): config for config in whole.values()}

@@ -43,7 +43,7 @@ for _kind in (_StrictLoader, _Dumper):
 
 
 def to_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
 def _parse(text: str | bytes, place: str) -> Any:

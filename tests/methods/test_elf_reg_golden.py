@@ -13,8 +13,8 @@ from flowlm.methods.prompting import until_eos
 from flowlm.models.elf import Latents
 from flowlm.models.frozen import FrozenModel
 from flowlm.models.published import from_published
+from flowlm_launch.bench.plain_step import PlainStep
 from flowlm_prep.cache import CacheConfig, CacheJob, cache
-from plain_step import PlainStep
 
 pytestmark = pytest.mark.golden
 

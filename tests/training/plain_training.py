@@ -40,6 +40,7 @@ def train_plainly(experiment):
     emas = {decay: dict(start) for decay in config.ema}
     moments = {name: torch.zeros(2, *weight.shape) for name, weight in weights.items()}
     features = experiment.features()
+    adamw = torch.optim.AdamW(weights.values(), weight_decay=0)
 
     for number in range(recipe.train.steps):
         row_ids = step_rows(recipe.seed, number, recipe.train.global_batch, len(tokens))
@@ -52,10 +53,16 @@ def train_plainly(experiment):
         if config.clip:
             torch.nn.utils.clip_grad_norm_(weights.values(), config.clip)
         lr = config.lr * min(1, number / config.warmup_steps)
+        if config.kind == "adamw":
+            adamw.param_groups[0]["lr"] = lr
+            adamw.step()
         with torch.no_grad():
             for name, weight in weights.items():
-                weight -= lr * muon_or_adam(weight.grad, *moments[name], number + 1)
+                if config.kind == "muon":
+                    weight -= lr * muon_or_adam(weight.grad, *moments[name], number + 1)
                 for decay, ema in emas.items():
+                    if config.ema_warmup == "count":
+                        decay = min(decay, (number + 2) / (number + 11))
                     ema[name] = decay * ema[name] + (1 - decay) * weight
     final = {name: weight.detach() for name, weight in weights.items()}
     return start, {"weights": final, **{f"ema-{decay}": ema for decay, ema in emas.items()}}

@@ -11,6 +11,8 @@ from flowlm.data.tokens import TokenSet
 from flowlm.devices import Precision
 from flowlm.digests import fingerprint
 from flowlm.errors import FlowlmError
+from flowlm.evaluation.tasks import TASKS, Task
+from flowlm.evaluation.tasks.measured import MeasuredTask
 from flowlm.methods.alignment import RegConfig, RepaConfig
 from flowlm.methods.elf import ElfMethod
 from flowlm.methods.elf_draws import ElfObjective
@@ -58,6 +60,10 @@ class ElfRecipe(Recipe):
             )
         for name, config in self.eval.items():
             if config.analysis is not None:
+                if issubclass(TASKS.get(config.task, Task), MeasuredTask):
+                    raise ValueError(
+                        f"eval.{name}.analysis needs right and wrong answers, which {config.task} lacks"
+                    )
                 own = config.variants(self.sampler, f"eval.{name}")[0].sampler
                 config.analysis.exits_for(own, f"eval.{name}.analysis")
         return self

@@ -105,10 +105,14 @@ class Likelihood:
         curve = torch.stack(
             [sampler.token_losses(ids, noise(), gamma, mode).mean(1) for gamma in levels], dim=1
         )
+        start_noise = noise()
         gammas = sampler.gammas(np.linspace(0, 1, settings.steps + 1))
-        bound = sampler.bound(
-            ids, torch.ones_like(ids, dtype=torch.bool), noise, gammas[0], gammas, settings.solver, mode
-        )
+        noises = itertools.chain([start_noise], (noise() for _ in itertools.count()))
+        everywhere = torch.ones_like(ids, dtype=torch.bool)
+        bound = sampler.bound(ids, everywhere, noises.__next__, gammas[0], gammas, settings.solver, mode)
+        # The ODE barely moves most of the start's noise, whose energy is then most of the prior term's
+        # variance. Its excess over the expected has mean zero, so taking it out leaves the bound as it is.
+        bound = bound._replace(prior=bound.prior - (start_noise.double().square() - 1).sum((1, 2)) / 2)
         schedule = {"gamma": levels, "gumbel": sampler.network.gumbel().tolist()}
         rows = zip(row_ids, torch.stack(bound, dim=1).tolist(), curve.tolist(), strict=True)
         return [

@@ -46,7 +46,7 @@ def _load(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         loader = (
-            transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+            transformers.AutoModelForTextEncoding if "t5" in config.model_type else transformers.AutoModel
         )
         model, report = loader.from_pretrained(
             folder,
@@ -86,6 +86,12 @@ class FrozenModel:
         del self._blocks[max(self._layers) :]
         round_linears_once(self._blocks, precision)
         self._model = model.to(device)
+        # A config does not always say so, and a prompt's states must not depend on what follows it.
+        first, other = (
+            self(torch.tensor([[1, last]], device=device))[max(self._layers)][0, 0] for last in (2, 3)
+        )
+        if (first - other).norm() > 1e-3 * first.norm():
+            raise FlowlmError(f"the model in {folder} attends both ways; use a causal one")
 
     @torch.no_grad()
     def __call__(

@@ -15,6 +15,7 @@ from flowlm.evaluation.report import (
     published_panels,
     sample_panels,
     score_panels,
+    text_panels,
     training_panels,
 )
 from flowlm.evaluation.report.panels import Chart, Panel, colour_of
@@ -25,13 +26,14 @@ from flowlm.storage import write_text
 REPORT_FILE = "report.html"
 
 SECTIONS: dict[str, Sequence[Callable[[Sequence[Run]], Iterable[Panel]]]] = {
-    "Overview": (training_panels.progress_table, score_panels.headline_table),
+    "Overview": (training_panels.progress_table, score_panels.headline_table, text_panels.metric_tables),
     "Published": (published_panels.published_tables,),
     "Accuracy": (
         score_panels.accuracy_against_nfe,
         score_panels.accuracy_against_cost,
         score_panels.pass_at_k,
     ),
+    "Text": (text_panels.metrics_against_nfe, text_panels.loss_against_gamma),
     "Training": (training_panels.loss_curves, training_panels.optimizer_and_speed),
     "Analyses": (
         analysis_panels.exit_tables,

@@ -63,7 +63,9 @@ def headline_table(runs: Sequence[Run]) -> Iterator[Panel]:
 def lines_against_nfe(run: Run, evaluated: Evaluated, key: str) -> list[Line]:
     """The score `key`, with a line for each sampler of the sweep."""
     sweeps: dict[str, dict[int, Mapping[str, Any]]] = defaultdict(dict)
-    for scores in evaluated.variants:
+    for whole in evaluated.variants:
+        spreads = {f"{name}_sd": sd for name, sd in (whole.get("metrics_sd") or {}).items()}
+        scores = {**whole, **whole.get("metrics", {}), **spreads}
         if scores.get(key) is not None and "nfe" in scores["settings"]:
             sweeps[variant_name(scores, evaluated.scores)].setdefault(scores["settings"]["nfe"], scores)
     lines = []
