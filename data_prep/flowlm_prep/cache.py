@@ -4,6 +4,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -14,10 +15,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from flowlm.config import Section
-from flowlm.data.codecs import Codec, encode
+from flowlm.data.codecs import Codec, encode_rows
 from flowlm.data.shards import ShardLayout, ShardSet
 from flowlm.data.tokens import TokenRows, TokenSplit
-from flowlm.devices import Precision, PrecisionChoice
+from flowlm.devices import Precision, PrecisionChoice, handed_over
 from flowlm.digests import fingerprint
 from flowlm.errors import FlowlmError
 from flowlm.pretrained import Pretrained
@@ -97,21 +98,23 @@ class CacheJob:
             )
         bounds = self.feature.BLOCKS
         blocks = iter(values.split(self.feature.block_sizes(rows).flatten().tolist()))
-        for row_id in ids.tolist():
-            yield row_id, encode({name: next(blocks) for name in bounds}, bounds, self.shards.layout.codec)
+        by_row = [{name: next(blocks) for name in bounds} for _ in ids]
+        return zip(ids.tolist(), encode_rows(by_row, bounds, self.shards.layout.codec), strict=True)
 
     def write_shard(self, shard: int, on_rows: Callable[[int], object]) -> None:
         """While the model runs on one batch, another thread encodes and writes the one before."""
         with self.shards.writer(shard) as write, ThreadPoolExecutor(1, "shard-writer") as thread:
 
-            def store(ids: np.ndarray, rows: TokenRows, values: Tensor) -> None:
-                for row_id, record in self._records(ids, rows, values):
+            def store(ids: np.ndarray, rows: TokenRows, values: Tensor, turn: AbstractContextManager) -> None:
+                with turn:
+                    records = self._records(ids, rows, values)
+                for row_id, record in records:
                     write(row_id, record)
                 on_rows(len(ids))
 
             writing: deque[Future[None]] = deque()
-            for batch in self._batches(self.shards.row_ids(shard)):
-                writing.append(thread.submit(store, *batch))
+            for ids, rows, values in self._batches(self.shards.row_ids(shard)):
+                writing.append(thread.submit(store, ids, rows, values, handed_over(values)))
                 if len(writing) > 2:
                     writing.popleft().result()
             for rest in writing:
@@ -133,9 +136,11 @@ class CacheJob:
         positions = self.feature.block_sizes(self.tokens.read(few)).sum()
         return measured / max(positions, 1) * self.feature.block_sizes(many).sum(1).mean() + _TAR_OVERHEAD
 
+    def missing_rows(self) -> int:
+        return sum(len(self.shards.row_ids(shard)) for shard in self.shards.missing())
+
     def bytes_to_write(self) -> float:
-        missing_rows = sum(len(self.shards.row_ids(shard)) for shard in self.shards.missing())
-        return missing_rows * self.bytes_per_row() if missing_rows else 0.0
+        return rows * self.bytes_per_row() if (rows := self.missing_rows()) else 0.0
 
 
 def free_bytes(folder: Path) -> int:

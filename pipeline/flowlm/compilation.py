@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,21 +19,31 @@ _MAX_GRAPHS = 128
 
 # Process-wide, because autograd's own threads recompute checkpointed blocks.
 _enabled = False
+_backend: str | Callable[..., Any] = "inductor"
+_settled: list[Callable[..., Any]] = []
 
 
 def fusable(*, dynamic: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Static shapes are the default: the kernels then never depend on which shapes came earlier."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        fused = functools.cache(lambda: torch.compile(function, dynamic=dynamic, fullgraph=True))
+        fused = functools.cache(
+            lambda backend: torch.compile(function, dynamic=dynamic, fullgraph=True, backend=backend)
+        )
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return (fused() if _enabled else function)(*args, **kwargs)
+            return (fused(_backend) if _enabled else function)(*args, **kwargs)
 
         return call
 
     return decorate
+
+
+def settled_while_compiling(function: Callable[P, R]) -> Callable[P, R]:
+    """The compiler calls this function of constants and keeps its result, where it would trace another."""
+    _settled.append(function)  # marked later, since importing the compiler takes a second
+    return function
 
 
 def check_compiler(key: str) -> None:
@@ -47,14 +57,18 @@ def check_compiler(key: str) -> None:
 
 
 @contextmanager
-def compiled(enabled: bool) -> Iterator[None]:
-    global _enabled
+def compiled(enabled: bool, backend: str | Callable[..., Any] | None = None) -> Iterator[None]:
+    """`backend` is torch.compile's; by default, that of the enclosing block."""
+    global _enabled, _backend
     if enabled:
         from torch._dynamo import config
 
         config.recompile_limit = max(config.recompile_limit, _MAX_GRAPHS)
-    before, _enabled = _enabled, enabled
+        for function in _settled:
+            torch.compiler.assume_constant_result(function)
+    before = _enabled, _backend
+    _enabled, _backend = enabled, backend or _backend
     try:
         yield
     finally:
-        _enabled = before
+        _enabled, _backend = before

@@ -14,18 +14,21 @@ class Graphed:
         self._inputs: list[Tensor] = []
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
+        # The last graph's memory is free only once its output is. If this capture fails, the next call retries.
+        self._inputs, self._output = [], torch.empty(0)
         self._graph = torch.cuda.CUDAGraph()
-        self._inputs = [tensor.clone() for tensor in inputs]
+        held = [tensor.clone() for tensor in inputs]
         # Compilation and the libraries' own set-up must happen before the capture, on another stream.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(2):
-                self._function(*self._inputs)
+                self._function(*held)
         torch.cuda.current_stream().wait_stream(stream)
         # Loader threads may be pinning memory meanwhile.
         with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._output = self._function(*self._inputs)
+            self._output = self._function(*held)
+        self._inputs = held
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         if [tensor.shape for tensor in inputs] != [tensor.shape for tensor in self._inputs]:

@@ -1,6 +1,10 @@
 """The device that this process computes on, and its precision."""
 
+import functools
 import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal
 
 import numpy as np
@@ -19,6 +23,53 @@ def local_device() -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.device_count() > 1 else 0
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def adopt_device(device: torch.device) -> None:
+    """For a new thread. It starts on GPU 0, and using that would open a context there from every rank."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
+def handed_over(values: Tensor) -> AbstractContextManager[None]:
+    """For another thread to work on `values` in, without waiting for what this one queues after them.
+
+    That thread must hold `values` until its own work on the device has ended.
+    """
+    if not values.is_cuda:
+        return nullcontext()
+    ready = torch.cuda.current_stream(values.device).record_event()
+
+    @contextmanager
+    def beside() -> Iterator[None]:
+        adopt_device(values.device)
+        stream = _side_stream(values.device)
+        stream.wait_event(ready)
+        with torch.cuda.stream(stream):
+            yield
+
+    return beside()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Until the device has finished all the repeats."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronize(device)
+    return time.perf_counter() - started
 
 
 def resolve_precision(choice: PrecisionChoice, device: torch.device | None = None) -> Precision:

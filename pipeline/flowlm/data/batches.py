@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flowlm.data.order import rank_positions
 from flowlm.data.tokens import TokenRows
+from flowlm.devices import adopt_device
 
 
 class FeatureSource(Protocol):
@@ -69,7 +70,7 @@ class Loader:
 
     def batches(self, steps: Iterable[Step]) -> Generator[Batch, None, None]:
         """This rank's micro-batches of each step, in order."""
-        pool = ThreadPoolExecutor(self.workers, "loader", self._adopt_device)
+        pool = ThreadPoolExecutor(self.workers, "loader", adopt_device, (self.device,))
         jobs: Iterator[Future[Callable[[], Batch]]] = (
             pool.submit(self._fetch, step, positions)
             for step in steps
@@ -83,8 +84,3 @@ class Loader:
                 yield finish()
         finally:
             pool.shutdown(cancel_futures=True)
-
-    def _adopt_device(self) -> None:
-        # A new thread starts on GPU 0, and pinning memory there would open a context from every rank.
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)

@@ -15,6 +15,9 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from flowlm.devices import upload
 
 Codec = Literal["compact", "bf16", "fp32"]
 
@@ -53,35 +56,68 @@ def _unpack(packed: Tensor, width: int) -> tuple[Tensor, int]:
 
 
 def _dequantize(codes: Tensor, bits: int, step: Tensor, spread: Tensor, centre: Tensor) -> Tensor:
-    return codes.float().sub_((2**bits - 1) / 2).mul_(step[:, None]).mul_(spread).add_(centre)
+    return codes.float().sub_((2**bits - 1) / 2).mul_(step[..., None]).mul_(spread).add_(centre)
 
 
-def _compact(block: Tensor, error_bound: float) -> dict[str, Tensor]:
-    """The fewest bits whose measured relative RMS error is under the bound; failing that, bf16."""
-    if len(block) > 4:  # the centre and spread cost as much as four positions
-        centre = block.mean(0).bfloat16()
-        offsets = block - centre
-        spread = offsets.square().mean(0).sqrt_().clamp_(min=1e-20).bfloat16()
+def _plain(block: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {"values": block.to(dtype, copy=True).cpu()}
+
+
+def _compact(blocks: list[Tensor], error_bound: float) -> list[dict[str, Tensor]]:
+    """For each block, the fewest bits whose measured relative RMS error is under the bound; else bf16.
+
+    The blocks are worked on together, since each look at an error waits for the device.
+    """
+    sizes = np.array([len(block) for block in blocks])
+    is_open = sizes > 4  # the centre and spread cost as much as four positions
+    encoded: dict[int, dict[str, Tensor]] = {}
+    if is_open.any():
+        values = pad_sequence(blocks, batch_first=True)  # [B, n, width]
+        count = upload(sizes.clip(min=1)[:, None, None], values.device)
+        is_real = torch.arange(values.shape[1], device=values.device)[:, None] < count
+        centre = (values.sum(1, keepdim=True) / count).bfloat16()
+        offsets = (values - centre).mul_(is_real)
+        spread = (offsets.square().sum(1, keepdim=True) / count).sqrt_().clamp_(min=1e-20).bfloat16()
         scaled = offsets.div_(spread)
-        largest = scaled.abs().amax(1).clamp_(min=1e-20)
-        allowed = error_bound * block.norm()
+        largest = scaled.abs().amax(2).clamp_(min=1e-20)
+        allowed = error_bound * torch.linalg.matrix_norm(values)
         for bits in _PLANES if error_bound >= _FEW_BITS_BOUND else [8]:
             step = largest / 2 ** (bits - 1)
-            codes = (scaled / step[:, None]).add_(2 ** (bits - 1)).clamp_(0, 2**bits - 1).to(torch.uint8)
-            if _dequantize(codes, bits, step, spread, centre).sub_(block).norm() < allowed:
-                return {"codes": _pack(codes, bits), "step": step, "spread": spread, "centre": centre}
-    return {"values": block.bfloat16()}
+            codes = (scaled / step[..., None]).add_(2 ** (bits - 1)).clamp_(0, 2**bits - 1).to(torch.uint8)
+            errors = _dequantize(codes, bits, step, spread, centre).sub_(values).mul_(is_real)
+            is_met = is_open & (torch.linalg.matrix_norm(errors) < allowed).cpu().numpy()
+            if is_met.any():
+                packed = _pack(codes.flatten(0, 1), bits).unflatten(0, codes.shape[:2])
+                by_position = {"codes": packed.cpu(), "step": step.cpu()}
+                by_channel = {"spread": spread.cpu(), "centre": centre.cpu()}
+                for row in np.flatnonzero(is_met).tolist():
+                    encoded[row] = {name: part[row, : sizes[row]] for name, part in by_position.items()}
+                    encoded[row] |= {name: part[row, 0] for name, part in by_channel.items()}
+            if not (is_open := is_open & ~is_met).any():
+                break
+    return [encoded.get(row) or _plain(block, torch.bfloat16) for row, block in enumerate(blocks)]
+
+
+def encode_rows(
+    rows: Sequence[Mapping[str, Tensor]], error_bounds: Mapping[str, float], codec: Codec
+) -> list[bytes]:
+    """A record for each row. All rows have the same blocks."""
+    records: list[dict[str, Tensor]] = [{} for _ in rows]
+    for name in rows[0]:
+        blocks = [row[name] for row in rows]
+        if codec == "compact":
+            encoded = _compact(blocks, error_bounds[name])
+        else:
+            encoded = [
+                _plain(block, torch.bfloat16 if codec == "bf16" else torch.float32) for block in blocks
+            ]
+        for record, parts in zip(records, encoded, strict=True):
+            record |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    return [safetensors.torch.save(record) for record in records]
 
 
 def encode(blocks: Mapping[str, Tensor], error_bounds: Mapping[str, float], codec: Codec) -> bytes:
-    tensors: dict[str, Tensor] = {}
-    for name, block in blocks.items():
-        if codec == "compact":
-            parts = _compact(block, error_bounds[name])
-        else:
-            parts = {"values": block.to(torch.bfloat16 if codec == "bf16" else torch.float32, copy=True)}
-        tensors |= {f"{name}.{part}": tensor.cpu() for part, tensor in parts.items()}
-    return safetensors.torch.save(tensors)
+    return encode_rows([blocks], error_bounds, codec)[0]
 
 
 @dataclass

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from flowlm.devices import adopt_device
 from flowlm.digests import file_checksum, fingerprint
 from flowlm.errors import FlowlmError
 from flowlm.progress import say
@@ -133,13 +134,25 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
         self._on_host: dict[str, Tensor] = {}
 
+    def allocate(self, optimizer: ShardedOptimizer) -> None:
+        """In the background, ahead of the first save: new host memory takes far longer than the copy."""
+
+        def fill() -> None:
+            adopt_device(self._ranks.device)
+            for kind, shard in optimizer.shards.items():
+                self._on_host[kind] = torch.zeros(len(shard), pin_memory=shard.is_cuda)
+
+        self.wait()
+        if self._ranks.rank == optimizer.partition.index:
+            self._writing = self._thread.submit(fill)
+
     def save(self, step: int, optimizer: ShardedOptimizer, state: dict[str, Any]) -> None:
+        if not self._on_host and self._writing is None:
+            self.allocate(optimizer)
         self.wait()
         tensors: dict[str, Tensor] = {}
         if self._ranks.rank == optimizer.partition.index:
             for kind, shard in optimizer.shards.items():
-                if kind not in self._on_host:
-                    self._on_host[kind] = torch.empty(len(shard), pin_memory=shard.is_cuda)
                 copy = self._on_host[kind].copy_(shard)
                 tensors |= {f"{kind}/{p.name}": p.of_shard(copy) for p in optimizer.pieces_of(kind)}
         content = {"state": state, "kinds": list(optimizer.shards), "shapes": optimizer.partition.shapes}

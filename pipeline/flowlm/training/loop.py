@@ -236,6 +236,7 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
         cleanup.callback(engine.close)
         writer, must_save = _checkpoint_writer(job, ranks)
         cleanup.callback(writer.wait)
+        writer.allocate(engine.optimizer)
         metrics = None
         if ranks.is_first:
             metrics = cleanup.enter_context(closing(MetricsFile(job.folder.metrics, state.metrics_bytes)))

@@ -31,9 +31,14 @@ def newton_schulz(matrices: Tensor, iterations: int, dtype: torch.dtype) -> Tens
     return x.mT if outputs > inputs else x
 
 
+def newton_schulz_flops(shape: tuple[int, ...]) -> int:
+    """For one iteration on one matrix."""
+    return 2 * min(shape) ** 2 * (2 * max(shape) + min(shape))
+
+
 def balanced_owners(shapes: dict[str, tuple[int, ...]], ranks: int) -> dict[str, int]:
     """Give each matrix, the costliest first, to the rank with the least work so far."""
-    costs = {name: min(shape) ** 2 * (2 * max(shape) + min(shape)) for name, shape in shapes.items()}
+    costs = {name: newton_schulz_flops(shape) for name, shape in shapes.items()}
     loads, owners = [0] * ranks, {}
     for name in sorted(costs, key=lambda name: -costs[name]):
         owners[name] = loads.index(min(loads))
