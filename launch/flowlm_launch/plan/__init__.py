@@ -1,0 +1,1 @@
+"""`flowlm plan`: what a recipe will cost, before anything is spent."""
