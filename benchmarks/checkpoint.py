@@ -68,7 +68,7 @@ def main() -> None:
             load.folder / "checkpoints",
         )
         optimizer = ShardedOptimizer(method.parameters(), load.recipe.optimizer, load.precision)
-        engine = Engine(method, optimizer, 1, 1, ranks)
+        engine = Engine(method, optimizer, 1, ranks)
         writer = CheckpointWriter(checkpoints, ranks, 1, lambda _: False, lambda _: None)
         writer.allocate(optimizer)
         writer.wait()  # in a run, the first steps cover this

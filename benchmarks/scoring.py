@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flowlm.data.tables import Table, read_rows
+from flowlm.data.text import TextSource, read_rows
 from flowlm.evaluation.tasks import TaskConfig, load_task
 from flowlm.evaluation.tasks.programs import sanitize
 
@@ -36,7 +36,7 @@ def response(task: str, rows: list[dict[str, Any]], index: int, seed: int) -> st
 
 
 def time_command(task: str, data: Path, seeds: int) -> dict[str, float]:
-    rows = list(read_rows(Table(path=str(data))))
+    rows = list(read_rows(TextSource(path=str(data))))
     with tempfile.TemporaryDirectory() as folder:
         samples = Path(folder, "samples.jsonl")
         with samples.open("w") as file:
@@ -53,7 +53,7 @@ def time_command(task: str, data: Path, seeds: int) -> dict[str, float]:
 def time_sanitizers(data: Path) -> dict[str, float]:
     import evalplus.sanitize
 
-    problems = load_task(TaskConfig(task="humaneval", data=Table(path=str(data)))).problems
+    problems = load_task(TaskConfig(task="humaneval", data=TextSource(path=str(data)))).problems
     seconds, results = {}, []
     for name, function in (("evalplus_seconds", evalplus.sanitize.sanitize), ("flowlm_seconds", sanitize)):
         start = time.perf_counter()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -21,6 +21,7 @@ from flowlm.data.tokens import TokenRows, TokenSplit
 from flowlm.devices import Precision, PrecisionChoice, handed_over
 from flowlm.digests import fingerprint
 from flowlm.errors import FlowlmError
+from flowlm.methods.elastic import Elastic
 from flowlm.pretrained import Pretrained
 from flowlm.progress import progress
 from flowlm.randomness import derive_rng
@@ -60,10 +61,18 @@ class CacheJob:
     tokens: TokenSplit
     shards: ShardSet
     batch_rows: int
+    trim: Elastic | None = None  # store only as much of each tail as this training reads
 
     @classmethod
     def of(
-        cls, name: str, feature: Feature, width: int, tokens: TokenSplit, config: CacheConfig, on_gpu: bool
+        cls,
+        name: str,
+        feature: Feature,
+        width: int,
+        tokens: TokenSplit,
+        config: CacheConfig,
+        on_gpu: bool,
+        trim: Elastic | None = None,
     ) -> "CacheJob":
         cache_dir = Path(config.dir)
         made_from: dict[str, Any] = {
@@ -75,20 +84,25 @@ class CacheJob:
             "precision": feature.precision,
             "codec": config.codec,
             **feature.settings(),
+            **({"trim": [trim.ladder.model_dump(), trim.config.loose_steps]} if trim else {}),
         }
         layout = ShardLayout(
             len(tokens), config.shard_rows, width, list(feature.BLOCKS), config.codec, made_from
         )
         shards = ShardSet(cache_dir / f"{name}-{fingerprint(made_from)}", layout)
         batch_tokens = config.batch_tokens or (65536 if on_gpu else 2048)
-        return cls(name, feature, tokens, shards, max(1, batch_tokens // tokens.canvas))
+        return cls(name, feature, tokens, shards, max(1, batch_tokens // tokens.canvas), trim)
+
+    def _read(self, row_ids: np.ndarray) -> TokenRows:
+        rows = self.tokens.read(row_ids)
+        return replace(rows, canvases=self.trim.longest_canvases(rows)) if self.trim else rows
 
     def _batches(self, row_ids: np.ndarray) -> Iterator[tuple[np.ndarray, TokenRows, Tensor]]:
         """Rows of like length go together, so that little of a batch is padding."""
         by_length = row_ids[np.argsort(-self.tokens.total_len[row_ids], kind="stable")]
         for start in range(0, len(by_length), self.batch_rows):
             ids = by_length[start : start + self.batch_rows]
-            rows = self.tokens.read(ids)
+            rows = self._read(ids)
             yield ids, rows, self.feature(rows)
 
     def _records(self, ids: np.ndarray, rows: TokenRows, values: Tensor) -> Iterator[tuple[int, bytes]]:
@@ -128,12 +142,12 @@ class CacheJob:
                 len(shards.row_ids(s)) for s in done
             )
         rng = derive_rng("size")
-        many = self.tokens.read(rng.choice(len(self.tokens), min(len(self.tokens), 4096), replace=False))
+        many = self._read(rng.choice(len(self.tokens), min(len(self.tokens), 4096), replace=False))
         # A row from the middle of each stratum of length, so that a few stand for all.
         order = np.argsort(self.tokens.total_len, kind="stable")
         few = order[((np.arange(_MEASURED_ROWS) + 0.5) / _MEASURED_ROWS * len(order)).astype(int)]
         measured = sum(len(record) for batch in self._batches(few) for _, record in self._records(*batch))
-        positions = self.feature.block_sizes(self.tokens.read(few)).sum()
+        positions = self.feature.block_sizes(self._read(few)).sum()
         return measured / max(positions, 1) * self.feature.block_sizes(many).sum(1).mean() + _TAR_OVERHEAD
 
     def missing_rows(self) -> int:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from flowlm.errors import FlowlmError
 from flowlm.progress import say
 from flowlm.stopping import STOPPED_EXIT_CODE, Stopped
-from flowlm_launch.commands import bench, cluster, models, plan, report, score, stages
+from flowlm_launch.commands import bench, cluster, grid, models, plan, report, score, stages
 from flowlm_launch.launchers import adopt_launcher_environment, rank_and_count
 
-COMMAND_GROUPS = (stages, plan, bench, cluster, models, score, report)
+COMMAND_GROUPS = (stages, grid, plan, bench, cluster, models, score, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ from flowlm.devices import Precision, PrecisionChoice, resolve_precision
 from flowlm.errors import FlowlmError
 from flowlm.evaluation.generation import fit_prompts
 from flowlm.evaluation.tasks import TaskConfig, check_task, load_task, task_identity
+from flowlm.methods.elastic import Elastic
 from flowlm.methods.generator import ModelSpec
 from flowlm.methods.interface import Method
 from flowlm.methods.prompting import Prompter, TextLayout
@@ -26,6 +27,8 @@ from flowlm_prep.cache import CacheJob, Feature
 from flowlm_prep.cache_checks import check_vocabularies, width_of
 from flowlm_prep.prepare import Benchmark, DataConfig, HeldOut, check_data, prepare, tokens_folder
 from flowlm_prep.tiny_models import find_frozen
+
+_TRIMMED = "elastic.cache is trimmed"
 
 
 def _held_out(config: TaskConfig) -> list[HeldOut]:
@@ -161,9 +164,24 @@ class Experiment:
         return self.builder.features(self.frozen_precision)
 
     def _cache_job(self, role: str, feature: Feature, split: str) -> CacheJob:
-        tokens = self.tokens.splits[split]
-        return CacheJob.of(
-            role, feature, width_of(self.frozen[role]), tokens, self.recipe.cache, torch.cuda.is_available()
+        def job(name: str, trim: Elastic | None = None) -> CacheJob:
+            tokens, width = self.tokens.splits[name], width_of(self.frozen[role])
+            return CacheJob.of(
+                role, feature, width, tokens, self.recipe.cache, torch.cuda.is_available(), trim
+            )
+
+        trim = self.builder.trim(role, self.tokens)
+        if trim is None:
+            return job(split)
+        # The two caches round a tail differently, so a run keeps to the one that it began with.
+        if status := self.folder.status():
+            return job(split, trim if status["settings"].get(_TRIMMED) else None)
+        return job(
+            split,
+            trim
+            if trim.config.cache == "trimmed"
+            or any(job(name).shards.missing() for name in self.tokens.splits)
+            else None,
         )
 
     def has_cache(self) -> bool:
@@ -185,7 +203,9 @@ class Experiment:
         def source(role: str, split: str) -> FeatureSource:
             if self.builder.is_live(role):
                 return LiveFeature(features[role])
-            return ShardReader(self._cache_job(role, features[role], split).shards)
+            return ShardReader(
+                self._cache_job(role, features[role], split).shards, features[role].block_sizes
+            )
 
         return {split: {role: source(role, split) for role in features} for split in self.tokens.splits}
 
@@ -215,6 +235,7 @@ class Experiment:
         return {
             **self._settings_without_data(),
             "data.train, as tokenized": self.tokens.splits["train"].checksum,
+            _TRIMMED: any(job.trim for job in self.cache_jobs()),
             **self.builder.data_dependent_settings(self.spec),
             **{f"{role}.model": m.identity(self.cache_dir, weights=True) for role, m in self.frozen.items()},
         }

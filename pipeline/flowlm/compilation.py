@@ -18,7 +18,7 @@ R = TypeVar("R")
 _MAX_GRAPHS = 128
 
 # Process-wide, because autograd's own threads recompute checkpointed blocks.
-_enabled = False
+_enabled = _varying_rows = False
 _backend: str | Callable[..., Any] = "inductor"
 _settled: list[Callable[..., Any]] = []
 
@@ -33,6 +33,9 @@ def fusable(*, dynamic: bool = False) -> Callable[[Callable[P, R]], Callable[P, 
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if _enabled and _varying_rows:
+                for tensor in (arg for arg in args if isinstance(arg, torch.Tensor) and arg.ndim):
+                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
             return (fused(_backend) if _enabled else function)(*args, **kwargs)
 
         return call
@@ -57,18 +60,23 @@ def check_compiler(key: str) -> None:
 
 
 @contextmanager
-def compiled(enabled: bool, backend: str | Callable[..., Any] | None = None) -> Iterator[None]:
-    """`backend` is torch.compile's; by default, that of the enclosing block."""
-    global _enabled, _backend
+def compiled(
+    enabled: bool, backend: str | Callable[..., Any] | None = None, *, varying_rows: bool = False
+) -> Iterator[None]:
+    """`backend` is torch.compile's; by default, that of the enclosing block.
+
+    With `varying_rows`, one graph serves any number of rows.
+    """
+    global _enabled, _backend, _varying_rows
     if enabled:
         from torch._dynamo import config
 
         config.recompile_limit = max(config.recompile_limit, _MAX_GRAPHS)
         for function in _settled:
             torch.compiler.assume_constant_result(function)
-    before = _enabled, _backend
-    _enabled, _backend = enabled, backend or _backend
+    before = _enabled, _backend, _varying_rows
+    _enabled, _backend, _varying_rows = enabled, backend or _backend, varying_rows
     try:
         yield
     finally:
-        _enabled, _backend = before
+        _enabled, _backend, _varying_rows = before

@@ -14,7 +14,7 @@ class Graphed:
         self._inputs: list[Tensor] = []
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> None:
-        # The last graph's memory is free only once its output is. If this capture fails, the next call retries.
+        # The last graph's memory is free only once its output is.
         self._inputs, self._output = [], torch.empty(0)
         self._graph = torch.cuda.CUDAGraph()
         held = [tensor.clone() for tensor in inputs]

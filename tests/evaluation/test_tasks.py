@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from fractions import Fraction
 
 import huggingface_hub
@@ -187,7 +188,7 @@ def test_a_users_file_with_its_own_columns(tmp_path):
     text = '\ufeffKey;Problem;Result\r\nx;Sum?;1,200\r\n\r\ny;Half?;"1 / 2\r\n#### 0.5"\r\nz;Tiny?;1E-05\r\n'
     config = file_config(tmp_path, text, id_column="key", question_column="Problem", answer_column="RESULT")
     expected = [Problem("x", "Sum?", "1200"), Problem("y", "Half?", "0.5"), Problem("z", "Tiny?", "0.00001")]
-    assert load_task(config).problems == expected
+    assert [replace(p, worked_answer=None) for p in load_task(config).problems] == expected
     config = file_config(tmp_path, "question,answer\nq,180.0\nr,\N{MINUS SIGN}3")
     assert [problem.answer for problem in load_task(config).problems] == ["180", "-3"]
 

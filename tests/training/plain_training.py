@@ -44,12 +44,14 @@ def train_plainly(experiment):
 
     for number in range(recipe.train.steps):
         row_ids = step_rows(recipe.seed, number, recipe.train.global_batch, len(tokens))
-        step = Step(recipe.seed, number, row_ids, tokens.read(row_ids))
-        batch = Batch(
-            step, np.arange(len(row_ids)), {name: f(step.rows) for name, f in features.items()}, CPU
-        )
+        step = method.augment(Step(recipe.seed, number, row_ids, tokens.read(row_ids)))
         method.zero_grad()
-        objective(method(batch, method.draw(batch)), method.terms(step)).backward()
+        for canvas in set(step.rows.canvas_len):
+            positions = np.flatnonzero(step.rows.canvas_len == canvas)
+            batch = Batch(
+                step, positions, {name: f(step.rows[positions]) for name, f in features.items()}, CPU
+            )
+            objective(method(batch, method.draw(batch)), method.terms(step)).backward()
         if config.clip:
             torch.nn.utils.clip_grad_norm_(weights.values(), config.clip)
         lr = config.lr * min(1, number / config.warmup_steps)

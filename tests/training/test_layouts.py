@@ -1,6 +1,7 @@
 """A run does not depend on ranks, ZeRO stage or micro-batch, and may change all three when it resumes."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from plain_training import train_plainly
 # Seven rows divide evenly among no ranks. A micro-batch of one leaves a rank without most kinds of row,
 # and on two or three ranks with a micro-batch that has no row at all.
 BASE = ["train.steps=6", "train.global_batch=7", "cache.codec=fp32", "optimizer.clip=0.5"]
-RECIPES = ["smoke", "langflow-smoke"]
+RECIPES = ["smoke", "langflow-smoke", str(Path(__file__).with_name("elastic-smoke.yaml"))]
 # ranks, ZeRO stage, micro-batch, activation checkpointing
 LAYOUTS = [
     *[(1, stage, micro, stage == 1) for stage, micro in enumerate([7, 3, 1, 4])],
@@ -21,7 +22,7 @@ LAYOUTS = [
 # One run, continued in turn on each of these (ranks, stage, up to step).
 RELAY = [(2, 3, 2), (2, 0, 3), (1, 2, 4), (3, 1, 5), (3, 3, 6)]
 
-pytestmark = pytest.mark.parametrize("recipe", RECIPES)
+pytestmark = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: Path(recipe).stem)
 
 
 def options(stage, micro=2, recompute=False):
@@ -48,7 +49,7 @@ def outputs(tmp_path_factory, cache):
     root = tmp_path_factory.mktemp("layouts")
     for ranks in (2, 1, 3):
         calls = [
-            ["runs", "train_recipe", recipe, root / recipe / name, cache, *BASE, *overrides]
+            ["runs", "train_recipe", recipe, root / Path(recipe).stem / name, cache, *BASE, *overrides]
             for recipe in RECIPES
             for name, *overrides in runs_on(ranks)
         ]
@@ -63,10 +64,13 @@ def assert_as_plain(outputs, cache):
         return train_plainly(runs.experiment(outputs / "plain", cache, *BASE, *overrides, recipe=recipe))
 
     def compare(recipe, name, *overrides):
-        (start, expected), actual = reference(recipe, *overrides), runs.saved(outputs / recipe / name)
+        (start, expected), actual = (
+            reference(recipe, *overrides),
+            runs.saved(outputs / Path(recipe).stem / name),
+        )
         for kind, tensors in expected.items():
             runs.assert_same_update(actual[kind], tensors, start)
-        assert [row["step"] for row in runs.metrics(outputs / recipe / name)] == [1, 2, 3, 4, 5, 6]
+        assert [row["step"] for row in runs.metrics(outputs / Path(recipe).stem / name)] == [1, 2, 3, 4, 5, 6]
 
     return compare
 
@@ -75,7 +79,7 @@ def assert_as_plain(outputs, cache):
 def test_every_layout_matches_plain_pytorch(outputs, assert_as_plain, recipe, layout):
     assert_as_plain(recipe, str(layout))
     assert (
-        max(row["grad_norm"] for row in runs.metrics(outputs / recipe / str(layout))) > 0.5
+        max(row["grad_norm"] for row in runs.metrics(outputs / Path(recipe).stem / str(layout))) > 0.5
     )  # it was clipped
 
 
@@ -90,12 +94,14 @@ def test_a_run_passes_between_rank_counts_and_stages(assert_as_plain, recipe):
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_resuming_on_two_ranks_is_exact(outputs, recipe, stage):
-    whole, resumed = (runs.saved(outputs / recipe / f"{name}-{stage}") for name in ("whole", "resumed"))
+    whole, resumed = (
+        runs.saved(outputs / Path(recipe).stem / f"{name}-{stage}") for name in ("whole", "resumed")
+    )
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
 def test_logged_figures_do_not_depend_on_the_layout(outputs, recipe):
-    first, *others = (runs.metrics(outputs / recipe / str(layout)) for layout in LAYOUTS)
+    first, *others = (runs.metrics(outputs / Path(recipe).stem / str(layout)) for layout in LAYOUTS)
     for other in others:
         for row, expected in zip(other, first, strict=True):
             keys = [key for key in expected if "loss" in key or key == "grad_norm"]

@@ -53,7 +53,7 @@ def check_three_steps(stage):
     )
     recorded, ranks, method = golden.tensors("optimizer"), join_ranks(), Linear()
     optimizer = ShardedOptimizer(method.parameters(), config, "fp32")
-    engine = Engine(method, optimizer, stage, 1, ranks)
+    engine = Engine(method, optimizer, stage, ranks)
 
     def compare(kind, prefix):
         expected = from_published(
@@ -68,7 +68,8 @@ def check_three_steps(stage):
         assert optimizer.lr == pytest.approx(SETTINGS["lr_per_step"][number])
         gradients = from_published(load_file(golden.FOLDER / file, str(ranks.device)))
         engine.backward(
-            SimpleNamespace(gradients=gradients, is_filler=False), {"loss": Term(1 / ranks.count, 1)}
+            SimpleNamespace(gradients=gradients, is_filler=False, is_last=True),
+            {"loss": Term(1 / ranks.count, 1)},
         )
         engine.advance()
         assert engine.gradient_norm == pytest.approx(recorded[f"grad_norm.step{number + 1}"].item(), rel=2e-5)

@@ -32,14 +32,10 @@ _LR = 1e-4
 
 
 class _TimedEngine(Engine):
-    def __init__(self, *arguments: Any, micro_batches: int, ranks: Ranks) -> None:
-        super().__init__(*arguments, micro_batches=micro_batches, ranks=ranks)  # type: ignore[misc]
-        self._micro_batches, self._advances = micro_batches, 0
-        self.update = Timing(0, 0)  # the last one
+    update = Timing(0, 0)  # the last one
 
     def advance(self) -> None:
-        self._advances += 1
-        if self._advances % self._micro_batches:
+        if not self._engine.is_gradient_accumulation_boundary():
             super().advance()
             return
         with record_function(OPTIMIZER_LABEL):
@@ -77,7 +73,7 @@ def _measure(load: Workload, ranks: Ranks, cleanup: ExitStack) -> dict[str, Any]
         method.zero_grad()
 
     optimizer = ShardedOptimizer(method.parameters(), recipe.optimizer, load.precision)
-    engine = _TimedEngine(method, optimizer, config.zero_stage, micro_batches=micro_batches, ranks=ranks)
+    engine = _TimedEngine(method, optimizer, config.zero_stage, ranks)
     cleanup.callback(engine.close)
     steps = split.in_micro_batches(micro_batch).training_batches(method, 0, range(1000), config.global_batch)
     batches = cleanup.enter_context(closing(steps))
@@ -85,7 +81,7 @@ def _measure(load: Workload, ranks: Ranks, cleanup: ExitStack) -> dict[str, Any]
     def step() -> np.ndarray:
         """Seconds and processor seconds of the step, the same of its update, and the wait for data."""
         results = []
-        whole = timed(lambda: results.append(take_step(engine, batches, micro_batches, _LR, bool)), device)
+        whole = timed(lambda: results.append(take_step(engine, batches, _LR, bool)), device)
         return np.array([*whole, *engine.update, results[0].data_wait_seconds])
 
     for _ in range(0 if is_brief else _WARM_UP_STEPS):

@@ -11,6 +11,7 @@ from torch import Tensor
 from flowlm.data.tokens import TokenSet
 from flowlm.devices import Precision
 from flowlm.evaluation.likelihood import LikelihoodSettings
+from flowlm.methods.elastic import Elastic
 from flowlm.methods.generator import ModelSpec
 from flowlm.methods.interface import Method
 from flowlm.methods.prompting import TextLayout
@@ -45,11 +46,15 @@ class Builder(ABC, Generic[R, Spec]):
         """Refuse frozen models that cannot serve, without loading them."""
 
     def features(self, precision: Precision) -> dict[str, Feature]:
-        """By role. New objects each time: a frozen model is loaded on first use and freed with its feature."""
+        """By role. New each time: a frozen model is loaded on first use and freed with its feature."""
         return {}
 
     def is_live(self, role: str) -> bool:
         return False
+
+    def trim(self, role: str, tokens: TokenSet) -> Elastic | None:
+        """The elastic canvas, if this feature's cache may be made for it alone."""
+        return None
 
     def likelihoods(self) -> Mapping[str, tuple[LikelihoodSettings, DataConfig | None]]:
         """Likelihood evaluations by name, each with its corpus; None stands for the validation split."""

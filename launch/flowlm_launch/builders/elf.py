@@ -14,6 +14,7 @@ from flowlm.errors import FlowlmError
 from flowlm.evaluation.tasks import TASKS, Task
 from flowlm.evaluation.tasks.measured import MeasuredTask
 from flowlm.methods.alignment import RegConfig, RepaConfig
+from flowlm.methods.elastic import CanvasLadder, Elastic, ElasticConfig
 from flowlm.methods.elf import ElfMethod
 from flowlm.methods.elf_draws import ElfObjective
 from flowlm.methods.elf_generator import BUNDLED_ENCODER, ElfSpec, EncoderSpec
@@ -36,6 +37,7 @@ class ElfRecipe(Recipe):
     DEFINING: ClassVar[dict[str, Any]] = Recipe.DEFINING | {
         "repa": True,
         "reg": True,
+        "elastic": True,
         "encoder": {"layer", "latent_std", "live"},
         "teacher": {"live"},
         "cache": {"codec"},
@@ -49,6 +51,7 @@ class ElfRecipe(Recipe):
     objective: ElfObjective = ElfObjective()
     repa: RepaConfig = RepaConfig()
     reg: RegConfig = RegConfig()
+    elastic: ElasticConfig | None = None
 
     @model_validator(mode="after")
     def _elf_sections_agree(self) -> Self:
@@ -58,7 +61,14 @@ class ElfRecipe(Recipe):
             raise ValueError(
                 "objective.label_drop_prob changes the encoder's states, so it needs encoder.live=true"
             )
+        if self.elastic and (self.data.packing or self.elastic.canvases[-1] >= self.data.canvas):
+            raise ValueError("elastic.canvases must be shorter than data.canvas, and the rows not packed")
         for name, config in self.eval.items():
+            for variant in config.variants(self.sampler, f"eval.{name}"):
+                if (
+                    fault := variant.sampler.canvas_fault(self.data.canvas, self.elastic is not None)
+                ) is not None:
+                    raise ValueError(f"eval.{name}: {fault}")
             if config.analysis is not None:
                 if issubclass(TASKS.get(config.task, Task), MeasuredTask):
                     raise ValueError(
@@ -103,10 +113,25 @@ class ElfBuilder(Builder[ElfRecipe, ElfSpec]):
         if "teacher" not in self.frozen:
             return {"encoder": encoder}
         repa, reg = (term.teacher_layer if term.enabled else None for term in (recipe.repa, recipe.reg))
-        return {"encoder": encoder, "teacher": TeacherFeature(self.frozen["teacher"], repa, reg, precision)}
+        return {
+            "encoder": encoder,
+            "teacher": TeacherFeature(
+                self.frozen["teacher"], repa, reg, precision, repa_shift=recipe.repa.shift
+            ),
+        }
 
     def is_live(self, role: str) -> bool:
         return getattr(self.recipe, role).live
+
+    def _ladder(self, tokens: TokenSet) -> CanvasLadder | None:
+        config, rows = self.recipe.elastic, tokens.splits["train"]
+        return CanvasLadder.fitted(config, rows.canvas, rows.prompt_len, rows.total_len) if config else None
+
+    def trim(self, role: str, tokens: TokenSet) -> Elastic | None:
+        config = self.recipe.elastic
+        if role == "encoder" and config and config.cache != "full" and (ladder := self._ladder(tokens)):
+            return Elastic(config, ladder)
+        return None
 
     def data_dependent_settings(self, spec: ElfSpec) -> dict[str, Any]:
         return {"model.restrict_vocabulary, as tokens": fingerprint(spec.shape.head_tokens)}
@@ -132,13 +157,16 @@ class ElfBuilder(Builder[ElfRecipe, ElfSpec]):
             vocabulary=tokens.vocabulary.size,
             head_tokens=tokens.response_tokens() if recipe.model.restrict_vocabulary else None,
         )
-        return self._spec(text, shape)
+        return self._spec(text, shape).model_copy(update={"ladder": self._ladder(tokens)})
 
     def method(self, spec: ElfSpec, precision: Precision, planned_steps: int) -> ElfMethod:
         recipe = self.recipe
         network = ElfNetwork(spec.shape, precision, recipe.train.activation_checkpointing)
         teacher_width = width_of(self.frozen["teacher"]) if recipe.repa.enabled else None
-        return ElfMethod(network, recipe.objective, recipe.repa, recipe.reg, teacher_width, planned_steps)
+        elastic = Elastic(recipe.elastic, spec.ladder) if recipe.elastic and spec.ladder else None
+        return ElfMethod(
+            network, recipe.objective, recipe.repa, recipe.reg, teacher_width, planned_steps, elastic
+        )
 
     def read_published(
         self, path: Path, ema: float | None, text: TextLayout, vocabulary: int

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flowlm.data.tables import is_on_hub
 from flowlm.errors import FlowlmError
-from flowlm.evaluation.tasks import downdownload_task
+from flowlm.evaluation.tasks import download_task
 from flowlm.progress import say
 from flowlm.storage import write_text
 from flowlm_launch import stages
@@ -43,7 +43,7 @@ def _fetch(experiment: Experiment) -> None:
     """Everything that a node without a network would miss in the Hugging Face cache."""
     experiment.download_models()
     for config in experiment.recipe.eval.values():
-        downdownload_task(config)
+        download_task(config)
     if any(map(is_on_hub, experiment.recipe.data.sources)) and not experiment.tokens_folder.exists():
         say("Preparing here, since the corpus is on the Hub and the compute nodes are offline")
         stages.prepare(experiment)

@@ -68,7 +68,8 @@ def forecast(experiment: Experiment) -> dict[str, Any]:
     cache = _cache(experiment)
     work = Work(
         global_batch=config.global_batch,
-        flops_per_row=float(np.mean([method.flops(step) for step in sampled])) / config.global_batch,
+        flops_per_row=float(np.mean([method.flops(method.augment(step)) for step in sampled]))
+        / config.global_batch,
         cache_bytes_per_row=sum(cache["bytes_per_row"].values()),
         parameters=sum(sizes),
         muon_shapes=list(filter(optimizer.takes_muon, shapes)),

@@ -1,4 +1,4 @@
-"""Generated word problems with worked answers: the corpus `synthetic:arithmetic`."""
+"""Generated word problems with worked answers: the corpora `synthetic:arithmetic` and `synthetic:sums`."""
 
 import itertools
 
@@ -20,9 +20,7 @@ _STORIES = (
 
 
 def arithmetic_rows(split: str) -> list[dict[str, str]]:
-    """Every problem of a split, in a fixed shuffled order. No question is in both splits."""
-    if split not in ("train", "test"):
-        raise FlowlmError(f"synthetic:arithmetic has the splits 'train' and 'test', not '{split}'")
+    """One-digit sums, differences and products."""
     rows = []
     digits = range(2, 10)
     for (sign, story), name, things, a, b in itertools.product(_STORIES, _NAMES, _THINGS, digits, digits):
@@ -30,5 +28,22 @@ def arithmetic_rows(split: str) -> list[dict[str, str]]:
         if result >= 0:
             question = story.format(name=name, things=things, a=a, b=b)
             rows.append({"question": question, "answer": f"{a} {sign} {b} = {result}\n#### {result}"})
-    order = derive_rng("arithmetic").permutation(len(rows))
+    return _split_of(rows, "arithmetic", split)
+
+
+def sum_rows(split: str) -> list[dict[str, str]]:
+    """Products by repeated addition: the answers' lengths vary sixfold, and the questions' do not show it."""
+    rows = []
+    for name, things, count, each in itertools.product(_NAMES, _THINGS, range(2, 10), range(2, 10)):
+        steps = ", ".join(f"{each * done}+{each}={each * (done + 1)}" for done in range(1, count))
+        question = f"{name} packs {things}: {count}x{each}?"
+        rows.append({"question": question, "answer": f"{steps}\n#### {count * each}"})
+    return _split_of(rows, "sums", split)
+
+
+def _split_of(rows: list[dict[str, str]], corpus: str, split: str) -> list[dict[str, str]]:
+    """In a fixed shuffled order. No question is in both splits."""
+    if split not in ("train", "test"):
+        raise FlowlmError(f"synthetic:{corpus} has the splits 'train' and 'test', not '{split}'")
+    order = derive_rng(corpus).permutation(len(rows))
     return [rows[i] for i in (order[:TEST_ROWS] if split == "test" else order[TEST_ROWS:])]

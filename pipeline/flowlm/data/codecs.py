@@ -6,9 +6,9 @@ spread per channel and a step per position. docs/formats.md gives the bit layout
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -141,32 +141,54 @@ class _Group:
         )
 
 
+class StoredBlock(NamedTuple):
+    encoding: tuple[str, int]  # the dtype and columns of its codes or values
+    positions: int
+    spans: dict[tuple[str, str], slice]  # in the record, by part and dtype
+
+
+def stored_blocks(record: bytes, blocks: Sequence[str], sizes: Sequence[int] | None) -> Iterator[StoredBlock]:
+    """From the header alone: safetensors' own reader needs the whole record, and copies every tensor."""
+    data_start = 8 + int.from_bytes(record[:8], "little")
+    header = json.loads(record[8:data_start])
+    for number, block in enumerate(blocks):
+        parts = ("values",) if f"{block}.values" in header else ("codes", "step", "spread", "centre")
+        first = header[f"{block}.{parts[0]}"]
+        stored, columns = first["shape"]
+        if positions := stored if sizes is None else sizes[number]:
+            if positions > stored:
+                raise ValueError(f"its block '{block}' has {stored} positions, not {positions}")
+            spans = {}
+            for part in parts:
+                entry = header[f"{block}.{part}"]
+                start, end = entry["data_offsets"]
+                size = end - start if part in ("spread", "centre") else (end - start) // stored * positions
+                spans[part, entry["dtype"]] = slice(data_start + start, data_start + start + size)
+            yield StoredBlock((first["dtype"], columns), positions, spans)
+
+
 class PackedBatch:
     """Records still in their stored form, in pinned memory if bound for a GPU."""
 
     def __init__(
-        self, records: Sequence[bytes], blocks: Sequence[str], width: int, device: torch.device
+        self,
+        records: Sequence[bytes],
+        blocks: Sequence[str],
+        width: int,
+        device: torch.device,
+        sizes: np.ndarray | None = None,
     ) -> None:
+        """`sizes` [records, blocks] keeps only each block's first positions. Later bytes may then be absent."""
         self._width, self._device, self._positions = width, device, 0
         chunks: dict[tuple, dict[tuple[str, str], list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
         spans: dict[tuple, list[tuple[int, int]]] = defaultdict(list)
-        for record in records:
-            # Parsed here because safetensors' own reader would copy every tensor once more.
-            header_end = 8 + int.from_bytes(record[:8], "little")
-            header, data = (
-                json.loads(record[8:header_end]),
-                np.frombuffer(record, np.uint8, offset=header_end),
-            )
-            for block in blocks:
-                parts = ("values",) if f"{block}.values" in header else ("codes", "step", "spread", "centre")
-                entries = [header[f"{block}.{part}"] for part in parts]
-                positions, columns = entries[0]["shape"]
-                if positions:
-                    encoding = entries[0]["dtype"], columns
-                    spans[encoding].append((self._positions, positions))
-                    self._positions += positions
-                    for part, entry in zip(parts, entries, strict=True):
-                        chunks[encoding][part, entry["dtype"]].append(data[slice(*entry["data_offsets"])])
+        for number, record in enumerate(records):
+            data = np.frombuffer(record, np.uint8)
+            for stored in stored_blocks(record, blocks, None if sizes is None else sizes[number].tolist()):
+                spans[stored.encoding].append((self._positions, stored.positions))
+                self._positions += stored.positions
+                for part, span in stored.spans.items():
+                    chunks[stored.encoding][part].append(data[span])
         self._groups = [self._join(chunks[encoding], *np.array(spans[encoding]).T) for encoding in spans]
 
     def _join(

@@ -27,3 +27,13 @@ def rank_positions(global_batch: int, micro_batch: int, rank: int, ranks: int) -
     """This rank's positions in the step, by micro-batch. Every rank gets as many; some may be empty."""
     pieces = micro_batch_count(global_batch, micro_batch, ranks) * ranks
     return np.array_split(np.arange(global_batch), pieces)[rank::ranks]
+
+
+def rank_positions_by_tokens(canvases: np.ndarray, tokens: int, rank: int, ranks: int) -> list[np.ndarray]:
+    """The same for rows sorted by canvas. Ranks get equal tokens, and a micro-batch has one canvas."""
+    owners = (np.cumsum(canvases) - canvases / 2) * ranks // canvases.sum()
+    starts = np.flatnonzero((np.diff(owners, prepend=-1) != 0) | (np.diff(canvases, prepend=0) != 0))
+    shares: list[list[np.ndarray]] = [[] for _ in range(ranks)]
+    for run in np.split(np.arange(len(canvases)), starts[1:]):
+        shares[int(owners[run[0]])] += np.array_split(run, math.ceil(len(run) / (tokens // canvases[run[0]])))
+    return shares[rank] + [np.arange(0)] * (max(map(len, shares)) - len(shares[rank]))

@@ -18,13 +18,16 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
-from flowlm.data.codecs import Codec, PackedBatch
+from flowlm.data.codecs import Codec, PackedBatch, stored_blocks
 from flowlm.data.tokens import TokenRows
 from flowlm.digests import input_checksum
 from flowlm.errors import FlowlmError
 from flowlm.storage import atomic_file, read_manifest, remove_drafts, write_manifest
 
 FORMAT, VERSION = "flowlm-features", 1
+# A record has a checksum up to the end of each quarter, so that its start can be read and checked alone.
+_QUARTERS = 4
+_HEADER_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,9 @@ class ShardSet:
         return self.folder / f"{shard:06d}.index.npy"
 
     def index(self, shard: int) -> np.ndarray:
-        """uint64 (offset, size, checksum) for each row's record, then for the whole tar."""
+        """uint64 (offset, size, four checksums) for each row's record; last, (0, size, seal, 0, 0, 0)."""
         index = np.load(self._index_path(shard))
-        if index.shape != (len(self.row_ids(shard)) + 1, 3):
+        if index.shape != (len(self.row_ids(shard)) + 1, 2 + _QUARTERS):
             raise ValueError("its index has the wrong shape")
         return index
 
@@ -102,7 +105,7 @@ class ShardSet:
         index_path.unlink(missing_ok=True)
         remove_drafts(tar_path)
         remove_drafts(index_path)
-        index = np.zeros((len(row_ids) + 1, 3), dtype=np.uint64)
+        index = np.zeros((len(row_ids) + 1, 2 + _QUARTERS), dtype=np.uint64)
         with (
             atomic_file(tar_path) as draft,
             draft.open("wb") as file,
@@ -112,13 +115,20 @@ class ShardSet:
             def write(row_id: int, record: bytes) -> None:
                 offset = tar.tarstream.offset + tarfile.BLOCKSIZE
                 tar.write({"__key__": f"{row_id:09d}", "safetensors": record})
-                index[row_id - row_ids[0]] = offset, len(record), xxhash.xxh3_64_intdigest(record)
+                index[row_id - row_ids[0]] = offset, len(record), *_quarter_checksums(record)
 
             yield write
             assert index[:-1, 1].all(), "a row was not written"
-        index[-1] = 0, tar_path.stat().st_size, _seal(index[:-1], input_checksum(tar_path, self.folder))
+        index[-1, :3] = 0, tar_path.stat().st_size, _seal(index[:-1], input_checksum(tar_path, self.folder))
         with atomic_file(index_path) as draft, draft.open("wb") as file:
             np.save(file, index)
+
+
+def _quarter_checksums(record: bytes) -> Iterator[int]:
+    running, view = xxhash.xxh3_64(), memoryview(record)
+    for quarter in range(_QUARTERS):
+        running.update(view[len(view) * quarter // _QUARTERS : len(view) * (quarter + 1) // _QUARTERS])
+        yield running.intdigest()
 
 
 def _seal(row_entries: np.ndarray, tar_checksum: str) -> int:
@@ -129,12 +139,15 @@ def _seal(row_entries: np.ndarray, tar_checksum: str) -> int:
 class ShardReader:
     """Rows by number, each checked against its checksum. Safe to share between threads."""
 
-    def __init__(self, shards: ShardSet) -> None:
+    def __init__(
+        self, shards: ShardSet, block_sizes: Callable[[TokenRows], np.ndarray] | None = None
+    ) -> None:
+        """`block_sizes` says how much of a record a row on a shorter canvas needs."""
         if missing := shards.missing():
             raise FlowlmError(
                 f"{shards.folder} lacks {len(missing)} of its {len(shards)} shards; run `flowlm cache` first"
             )
-        self._shards = shards
+        self._shards, self._block_sizes = shards, block_sizes
         self._index = functools.cache(shards.index)
         # Opening a file is slow on cluster file systems, so tars stay open as far as the limit allows.
         self._open: dict[int, int] = {}
@@ -151,15 +164,26 @@ class ShardReader:
             if len(self._open) >= self._max_open or self._open.setdefault(shard, descriptor) != descriptor:
                 os.close(descriptor)
 
-    def record(self, row_id: int) -> bytes:
+    def record(self, row_id: int, sizes: list[int] | None = None) -> bytes:
+        """With `sizes`, only as many quarters as hold that many positions of each block."""
         shard, place = divmod(row_id, self._shards.layout.shard_rows)
         try:
             index = self._index(shard)
-            offset, size, checksum = index[place].tolist()
-            record = self._read_span(shard, offset, min(size, int(index[-1, 1])))
+            offset, size, *checksums = index[place].tolist()
+            size, quarters = min(size, int(index[-1, 1])), _QUARTERS
+            if sizes is not None:
+                wanted = stored_blocks(
+                    self._read_span(shard, offset, _HEADER_BYTES), self._shards.layout.blocks, sizes
+                )
+                end = max((span.stop for block in wanted for span in block.spans.values()), default=size)
+                quarters = min(_QUARTERS, end * _QUARTERS // max(size, 1) + 1)
+            record, checksum = (
+                self._read_span(shard, offset, size * quarters // _QUARTERS),
+                checksums[quarters - 1],
+            )
             if xxhash.xxh3_64_intdigest(record) != checksum:
                 raise ValueError("wrong checksum")
-        except (OSError, ValueError, EOFError, OverflowError) as error:
+        except (OSError, ValueError, EOFError, OverflowError, KeyError, TypeError) as error:
             raise FlowlmError(
                 f"{self._shards.tar_path(shard)} is damaged at row {row_id} ({error}); "
                 "run `flowlm verify`, then `flowlm cache` to rebuild it"
@@ -168,9 +192,10 @@ class ShardReader:
 
     def fetch(self, row_ids: np.ndarray, rows: TokenRows, device: torch.device) -> Callable[[], Tensor]:
         layout = self._shards.layout
-        return PackedBatch(
-            [self.record(i) for i in row_ids.tolist()], layout.blocks, layout.width, device
-        ).decode
+        sizes = None if self._block_sizes is None or rows.canvases is None else self._block_sizes(rows)
+        wanted = [None] * len(row_ids) if sizes is None else sizes.tolist()
+        records = list(map(self.record, row_ids.tolist(), wanted))
+        return PackedBatch(records, layout.blocks, layout.width, device, sizes).decode
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from flowlm.config import Section
-from flowlm.data.arithmetic import arithmetic_rows
+from flowlm.data.arithmetic import arithmetic_rows, sum_rows
 from flowlm.data.markov import markov_rows
 from flowlm.data.table_files import (
     SUFFIXES,
@@ -26,7 +26,11 @@ from flowlm.data.table_files import (
 from flowlm.digests import fingerprint, input_checksum
 from flowlm.errors import FlowlmError, first_line, suggest
 
-_SYNTHETIC = {"synthetic:arithmetic": arithmetic_rows, "synthetic:markov": markov_rows}
+_SYNTHETIC = {
+    "synthetic:arithmetic": arithmetic_rows,
+    "synthetic:sums": sum_rows,
+    "synthetic:markov": markov_rows,
+}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SPLIT_NAMES = {"train", "test", "validation", "valid", "val", "dev"}
 

@@ -1,7 +1,7 @@
 """Token shards: the output of `prepare`. docs/formats.md describes the files."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class TokenRows:
     total_len: np.ndarray  # [B], up to and including the first EOS
     is_content: np.ndarray  # [B, S], within total_len and not a special token
     drops_prompt: np.ndarray | None = None  # [B], rows whose response must be blind to the prompt
+    canvases: np.ndarray | None = None  # [B], where rows end before S; a canvas may cut its row short
 
     @classmethod
     def pad(
@@ -53,10 +54,20 @@ class TokenRows:
         return len(self.ids)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "TokenRows":
-        drops = None if self.drops_prompt is None else self.drops_prompt[rows]
-        return TokenRows(
-            self.ids[rows], self.prompt_len[rows], self.total_len[rows], self.is_content[rows], drops
-        )
+        return replace(self, **{name: part[rows] for name, part in vars(self).items() if part is not None})
+
+    def cropped(self, length: int) -> "TokenRows":
+        """The first `length` positions of every row."""
+        ids, is_content, total_len = self.ids[:, :length], self.is_content[:, :length], self.total_len
+        return replace(self, ids=ids, is_content=is_content, total_len=np.minimum(total_len, length))
+
+    @property
+    def canvas_len(self) -> np.ndarray:
+        return np.full(len(self), self.ids.shape[1]) if self.canvases is None else self.canvases
+
+    @property
+    def is_on_canvas(self) -> np.ndarray:
+        return np.arange(self.ids.shape[1]) < self.canvas_len[:, None]
 
     @property
     def is_prompt(self) -> np.ndarray:
@@ -72,7 +83,7 @@ class TokenRows:
 
     @property
     def is_response_content(self) -> np.ndarray:
-        return self.is_content & ~self.is_prompt
+        return self.is_content & ~self.is_prompt & self.is_on_canvas
 
 
 class TokenWriter:

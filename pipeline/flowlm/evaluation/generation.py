@@ -96,6 +96,8 @@ def generate_missing(
                         "response": made.text,
                         "tokens": len(made.ids),
                         "ended": made.ended,
+                        "calls": made.calls,
+                        "positions": made.positions,
                     }
                     for i, made in zip(ids, generator.sample(batch, config, seed), strict=True)
                     if (i, seed) not in done[config]

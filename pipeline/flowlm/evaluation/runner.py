@@ -27,6 +27,12 @@ class Weights:
     load: Callable[[], Mapping[str, Tensor] | None]  # None: the model folder's own
 
 
+def _mean_cost(samples: Path) -> dict[str, float]:
+    """Of a sample, retries included: network calls, and those times their canvas."""
+    rows = list(map(json.loads, samples.read_bytes().splitlines()))
+    return {key: sum(row[key] for row in rows) / len(rows) for key in ("calls", "positions")}
+
+
 @dataclass
 class Evaluation:
     name: str
@@ -131,6 +137,7 @@ class Evaluation:
             samples = folder / "samples.jsonl"
             self._log(variant).write_samples(samples, self.task.problems, self.config.seeds)
             settings = {**self._settings(variant), "inputs": self._inputs(samples)}
+            settings["cost"] = _mean_cost(samples)
             known = read_scores(folder) if (folder / "scores.json").exists() else {}
             is_current = known.get("settings") == settings
             scores[variant.label] = known if is_current else score_file(self.task, samples, folder, settings)

@@ -5,7 +5,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from flowlm.config import Section
@@ -18,6 +18,7 @@ class RepaConfig(Section):
     weight: PositiveFloat = 0.5
     depth: PositiveInt = 4  # the student block that is aligned, from 1
     teacher_layer: PositiveInt = 20
+    shift: NonNegativeInt = 0  # the student at position i is aligned with the teacher at i - shift
     projector_width: PositiveInt = 2048
     projector_layers: PositiveInt = 3
     end_fraction: float = Field(default=1.0, gt=0, le=1)

@@ -16,6 +16,7 @@ from flowlm.data.tokens import TokenRows
 from flowlm.devices import upload
 from flowlm.diffusion.path import interpolate
 from flowlm.methods.alignment import RegConfig, RepaConfig, RepaProjector
+from flowlm.methods.elastic import Elastic
 from flowlm.methods.elf_draws import ElfDraws, ElfObjective, deal_kinds, draw_elf
 from flowlm.methods.features import TeacherLayout
 from flowlm.methods.interface import Method, Term
@@ -47,11 +48,12 @@ class ElfMethod(Method):
         reg: RegConfig,
         teacher_width: int | None,
         planned_steps: int,
+        elastic: Elastic | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.objective, self.repa_config, self.reg_config = objective, repa, reg
-        self.planned_steps = planned_steps
+        self.planned_steps, self.elastic, self.has_varying_rows = planned_steps, elastic, elastic is not None
         self.repa = None
         if repa.enabled and teacher_width:
             self.repa = RepaProjector(repa, network.shape.width, teacher_width)
@@ -63,19 +65,25 @@ class ElfMethod(Method):
         return np.hstack([slot, rows.is_response_content]) & is_on
 
     def _is_scored(self, rows: TokenRows) -> np.ndarray:
-        return ~rows.is_prompt & (self.objective.score_tail | rows.is_valid)
+        return ~rows.is_prompt & (self.objective.score_tail | rows.is_valid) & rows.is_on_canvas
 
     def augment(self, step: Step) -> Step:
-        drops = (
-            derive_rng(step.seed, "label drop", step.number).random(len(step.rows))
-            < self.objective.label_drop_prob
-        )
-        return replace(step, rows=replace(step.rows, drops_prompt=drops))
+        rows, drop_prob = step.rows, self.objective.label_drop_prob * self.training
+        drops = derive_rng(step.seed, "label drop", step.number).random(len(rows)) < drop_prob
+        rows = replace(rows, drops_prompt=drops)
+        if self.elastic is None:
+            return replace(step, rows=rows)
+        canvases = self.elastic.draw_canvases(rows, derive_rng(step.seed, "canvas", step.number))
+        # Sorted before kinds are dealt, so that each canvas gets its share of each kind.
+        order = np.argsort(canvases, kind="stable")
+        return replace(step, row_ids=step.row_ids[order], rows=replace(rows, canvases=canvases)[order])
 
     def terms(self, step: Step) -> dict[str, Term]:
         is_decoder, _ = deal_kinds(self.objective, step)
         scored = self._is_scored(step.rows).sum(1)
-        per_position = 1 / scored.sum()  # one denominator for both kinds of row
+        # One denominator for both kinds of row. It is the full canvas's, so that on a shorter one each token
+        # of a response weighs as much against REPA and REG as it does in the paper.
+        per_position = 1 / self._is_scored(replace(step.rows, canvases=None)).sum()
         terms = {
             "flow": Term(per_position, scored[~is_decoder].sum()),
             "ce": Term(per_position, scored[is_decoder].sum()),
@@ -90,12 +98,11 @@ class ElfMethod(Method):
 
     def flops(self, step: Step) -> float:
         is_decoder, is_guided = deal_kinds(self.objective, step)
-        rows, canvas = step.rows.ids.shape
-        forward, backward = elf_pass_flops(self.network.shape, canvas)
+        forward, backward = elf_pass_flops(self.network.shape, step.rows.canvas_len)
         heads = linear_flops(self.network.token_head) * self._is_scored(step.rows)[is_decoder].sum()
         if self.repa is not None:
             heads += linear_flops(self.repa) * self._is_aligned(step.rows, step).sum()
-        return float(rows * (forward + backward) + is_guided.sum() * forward + 3 * heads)
+        return float((forward + backward + is_guided * forward).sum() + 3 * heads)
 
     def draw(self, batch: Batch) -> ElfDraws:
         return draw_elf(self.objective, batch, self.network.shape.latent_width, self.network.shape.reg_width)

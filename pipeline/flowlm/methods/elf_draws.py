@@ -50,7 +50,7 @@ def deal_kinds(objective: ElfObjective, step: Step) -> tuple[np.ndarray, np.ndar
 
 def draw_elf(objective: ElfObjective, batch: Batch, latent_width: int, reg_width: int | None) -> ElfDraws:
     step, here = batch.step, batch.positions
-    rows, canvas = step.rows.ids.shape
+    rows, canvas = len(step.rows), int(step.rows.canvas_len[here[0]])
     is_decoder, is_guided = deal_kinds(objective, step)
     t = objective.path.draw_times(derive_rng(step.seed, "t", step.number), rows)
     low, high = np.log1p([objective.guidance_min, objective.guidance_max])  # 1 + w is log-uniform

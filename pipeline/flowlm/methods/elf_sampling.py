@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from flowlm.cuda_graphs import Graphed
@@ -29,6 +29,8 @@ class SamplerConfig(SamplerSettings):
     reg: bool = True  # False leaves REG out of the sequence
     sde_gamma: NonNegativeFloat = 0.0  # above 0, the original ELF's SDE sampler
     cfg: NonNegativeFloat = 1.0  # other than 1, classifier-free guidance, for a model trained with label drop
+    canvas: PositiveInt | None = None  # of an elastic model; None: chosen from the prompt
+    retry: bool = True  # on the next longer canvas, where no EOS came
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
@@ -42,6 +44,12 @@ class SamplerConfig(SamplerSettings):
     def network_calls(self) -> int:
         """Classifier-free guidance doubles the denoiser's."""
         return self.nfe if self.cfg == 1 else 2 * self.nfe - 1
+
+    def canvas_fault(self, longest: int, is_elastic: bool) -> str | None:
+        if self.canvas is None or self.canvas == longest or (is_elastic and self.canvas < longest):
+            return None
+        trained = f"on canvases up to {longest}" if is_elastic else f"on a fixed canvas of {longest}"
+        return f"the sampler's canvas is {self.canvas}, and the model is trained {trained}"
 
     def times(self, path: FlowPath, seed: int) -> np.ndarray:
         """When the denoiser is called: nfe - 1 times. All problems of a seed share them."""

@@ -76,21 +76,22 @@ class EncoderFeature:
         return {"layer": self.layer} if self.layer else {"latent_std": self.latent_std}
 
     def block_sizes(self, rows: TokenRows) -> np.ndarray:
-        return np.stack([rows.total_len, rows.ids.shape[1] - rows.total_len], axis=1)
+        content = np.minimum(rows.total_len, rows.canvas_len)
+        return np.stack([content, rows.canvas_len - content], axis=1)
 
     def __call__(self, rows: TokenRows) -> Tensor:
-        """[B x S, D]. The tail sees the valid tokens and never itself; the prompt sees only the prompt."""
+        """[N, D], canvas after canvas. The tail sees the valid tokens and never itself; a prompt, only itself."""
         device = (self._causal if self.layer else self._bidirectional).device
+        rows = rows.cropped(max(rows.canvas_len.max(), rows.total_len.max()))
         ids = upload(rows.ids, device)
         if self.layer is None:
-            return (
-                self._bidirectional(ids, additive_mask(visibility(rows, device))) / self.latent_std
-            ).flatten(0, 1)
-        if rows.is_dropped_prompt.any():
-            mask = additive_mask(visibility(rows, device).tril())
+            latents = self._bidirectional(ids, additive_mask(visibility(rows, device))) / self.latent_std
         else:
-            mask = upload(rows.is_valid, device)
-        return standardize(self._causal(ids, mask, int(rows.total_len.max()))[self.layer]).flatten(0, 1)
+            drops = rows.is_dropped_prompt.any()
+            mask = additive_mask(visibility(rows, device).tril()) if drops else upload(rows.is_valid, device)
+            latents = standardize(self._causal(ids, mask, int(rows.total_len.max()))[self.layer])
+        latents, is_on_canvas = latents.flatten(0, 1), rows.is_on_canvas
+        return latents if is_on_canvas.all() else latents[upload(np.flatnonzero(is_on_canvas), device)]
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class TeacherFeature:
     reg_layer: int | None
     precision: Precision
     device: torch.device | None = None
+    repa_shift: int = 0
 
     @cached_property
     def _model(self) -> FrozenModel:
@@ -133,7 +135,7 @@ class TeacherFeature:
         )
 
     def settings(self) -> dict[str, object]:
-        return {"repa_layer": self.repa_layer, "reg_layer": self.reg_layer}
+        return {"repa_layer": self.repa_layer, "reg_layer": self.reg_layer, "repa_shift": self.repa_shift}
 
     def block_sizes(self, rows: TokenRows) -> np.ndarray:
         return TeacherLayout(bool(self.repa_layer), bool(self.reg_layer)).block_sizes(rows)
@@ -153,6 +155,7 @@ class TeacherFeature:
                 parts.append(standardize(states[layer][last])[:, None])
                 keep.append(np.ones((len(rows), 1), dtype=bool))
         if self.repa_layer:
-            parts.append(states[self.repa_layer])
+            earlier = (torch.arange(closed_up.shape[1], device=device) - self.repa_shift).clamp(min=0)
+            parts.append(states[self.repa_layer][:, earlier])
             keep.append(np.take_along_axis(rows.is_response_content, closed_up, axis=1))
         return torch.cat(parts, dim=1).flatten(0, 1)[upload(np.flatnonzero(np.hstack(keep)), device)]

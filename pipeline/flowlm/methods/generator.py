@@ -71,6 +71,11 @@ class PromptBatch(NamedTuple):
     lengths: np.ndarray
     prompts: Prompts
 
+    def rows(self, index: np.ndarray) -> "PromptBatch":
+        longest, on_device = self.lengths[index].max(), upload(index, self.prompts.latents.device)
+        prompts = Prompts(*(part[on_device, :longest] for part in self.prompts))
+        return PromptBatch([self.problem_ids[row] for row in index], self.lengths[index], prompts)
+
 
 Spec = TypeVar("Spec", bound=ModelSpec)
 Settings = TypeVar("Settings", bound=SamplerSettings)
@@ -78,6 +83,7 @@ Settings = TypeVar("Settings", bound=SamplerSettings)
 
 class Generator(ABC, Generic[Spec, Settings]):
     LEVEL: str  # what the method calls its noise level
+    _has_varying_rows = False
 
     def __init__(
         self, spec: Spec, folder: Path, device: torch.device, precision: Precision, compile: bool
@@ -95,12 +101,15 @@ class Generator(ABC, Generic[Spec, Settings]):
         """One for each call but the last, which reads out the tokens."""
 
     @abstractmethod
-    def _guess(self, point: Point, config: Settings) -> Tensor:
+    def _guess(self, batch: PromptBatch, point: Point, config: Settings) -> Tensor:
         """The tokens [B, S] that the model expects at this point."""
 
     @abstractmethod
-    def _finish(self, last: Point, config: Settings) -> Tensor:
+    def _finish(self, batch: PromptBatch, last: Point, config: Settings) -> Tensor:
         """The final tokens [B, S]."""
+
+    def _canvas(self, batch: PromptBatch, config: Settings) -> int:
+        return self.spec.canvas
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -108,7 +117,7 @@ class Generator(ABC, Generic[Spec, Settings]):
         before = torch.backends.cuda.matmul.allow_tf32
         use_tf32_with(self.precision)
         try:
-            with torch.no_grad(), compiled(self._compile):
+            with torch.no_grad(), compiled(self._compile, varying_rows=self._has_varying_rows):
                 yield
         finally:
             torch.backends.cuda.matmul.allow_tf32 = before
@@ -143,7 +152,9 @@ class Generator(ABC, Generic[Spec, Settings]):
     def sample(self, batch: PromptBatch, config: Settings, seed: int) -> list[Generation]:
         (last,) = deque(self.walk(batch, config, seed), maxlen=1)
         with self.running():
-            return self.read(batch, self._finish(last, config))
+            made = self.read(batch, self._finish(batch, last, config))
+        calls = config.network_calls
+        return [each._replace(calls=calls, positions=calls * self._canvas(batch, config)) for each in made]
 
     def sampler_config(self, changes: Mapping[str, Any]) -> Settings:
         """The model's own sampler, with `changes`."""
@@ -197,8 +208,6 @@ class Generator(ABC, Generic[Spec, Settings]):
         (batch,) = self._batches([prompt], template, 1)
         for point in self.walk(batch, config, seed):
             with self.running():
-                (guess,) = self.read(batch, self._guess(point, config))
+                (guess,) = self.read(batch, self._guess(batch, point, config))
             yield f"{self.LEVEL} = {point.level:.4f}", guess.text
-        with self.running():
-            (final,) = self.read(batch, self._finish(point, config))
-        yield "final", final.text
+        yield "final", self.sample(batch, config, seed)[0].text  # afresh, since it may take a retry

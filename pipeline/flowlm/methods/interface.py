@@ -23,8 +23,11 @@ class Method(nn.Module, ABC):
     # Their input must need a gradient, or DeepSpeed collects theirs too early.
     gathered_whole: tuple[type[nn.Module], ...] = ()
 
+    # Whether micro-batches are filled by tokens, and so have any number of rows.
+    has_varying_rows = False
+
     def augment(self, step: Step) -> Step:
-        """A chance to change a training step's rows before their features are fetched."""
+        """A chance to change or reorder a step's rows before their features are fetched."""
         return step
 
     @abstractmethod

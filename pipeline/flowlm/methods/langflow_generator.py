@@ -74,8 +74,8 @@ class LangFlowGenerator(Generator[LangFlowSpec, LangFlowSamplerConfig]):
         )
         return self.sampler.walk(batch.prompts, noise, self.sampler.grid(config.nfe), config.temperature)
 
-    def _guess(self, point: Point, config: LangFlowSamplerConfig) -> Tensor:
+    def _guess(self, batch: PromptBatch, point: Point, config: LangFlowSamplerConfig) -> Tensor:
         return self.sampler.best_tokens(self.sampler.read_out(point, point.level))
 
-    def _finish(self, last: Point, config: LangFlowSamplerConfig) -> Tensor:
+    def _finish(self, batch: PromptBatch, last: Point, config: LangFlowSamplerConfig) -> Tensor:
         return self.sampler.best_tokens(self.sampler.read_out(last, self.sampler.grid(config.nfe)[-1]))

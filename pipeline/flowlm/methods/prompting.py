@@ -27,6 +27,9 @@ class Generation(NamedTuple):
     text: str
     ids: list[int]
     ended: bool  # False if the canvas ran out before a response did
+    # What it took, retries included: network calls, and those times their canvas.
+    calls: int = 0
+    positions: int = 0
 
 
 def until_eos(ids: list[int], eos_id: int) -> tuple[list[int], bool]:

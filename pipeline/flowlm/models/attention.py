@@ -123,7 +123,8 @@ def check_attention(key: str, choice: AttentionChoice, device: torch.device, pre
         )
     except RuntimeError as error:
         raise FlowlmError(
-            f"{key}: {choice} does not run on {device.type} in {precision} ({first_line(error)}); set {key}=auto"
+            f"{key}: {choice} does not run on {device.type} in {precision} ({first_line(error)}); "
+            f"set {key}=auto"
         ) from error
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +19,7 @@ class ElfSize(TransformerSize):
     time_tokens: PositiveInt = 4
     guidance_tokens: PositiveInt = 4
     mode_tokens: PositiveInt = 4
+    learnable_tokens: NonNegativeInt = 0  # with no input and no loss: the control for REG
     restrict_vocabulary: bool = False
 
     @property
@@ -27,7 +28,7 @@ class ElfSize(TransformerSize):
 
     @property
     def condition_tokens(self) -> int:
-        return self.time_tokens + self.guidance_tokens + self.mode_tokens
+        return self.time_tokens + self.guidance_tokens + self.mode_tokens + self.learnable_tokens
 
 
 class ElfShape(ElfSize):
@@ -58,11 +59,14 @@ class Conditioning(nn.Module):
         self.time_tokens = nn.Parameter(torch.empty(1, shape.time_tokens, shape.width))
         self.guidance_tokens = nn.Parameter(torch.empty(1, shape.guidance_tokens, shape.width))
         self.mode_tokens = nn.Parameter(torch.empty(1, shape.mode_tokens, shape.width))
+        count = shape.learnable_tokens
+        self.learnable_tokens = nn.Parameter(torch.empty(1, count, shape.width)) if count else None
 
     def forward(self, t: Tensor, w: Tensor, is_decoding: Tensor) -> Tensor:
         time = self.time_tokens + self.time(t)[:, None]
         guidance = self.guidance_tokens + self.guidance(w)[:, None]
-        return torch.cat([time, guidance, self.mode_tokens * is_decoding[:, None, None]], dim=1)
+        learnable = [] if self.learnable_tokens is None else [self.learnable_tokens.expand(len(t), -1, -1)]
+        return torch.cat([time, guidance, self.mode_tokens * is_decoding[:, None, None], *learnable], dim=1)
 
 
 class InputProjection(nn.Module):

@@ -1,9 +1,14 @@
 """Work in matrix products and attention, at two operations to a multiply-add."""
 
+from typing import TypeVar
+
+import numpy as np
 from torch import nn
 
 from flowlm.models.elf import ElfShape
 from flowlm.models.langflow import LangFlowShape
+
+Length = TypeVar("Length", float, np.ndarray)
 
 
 def linear_flops(module: nn.Module) -> int:
@@ -11,8 +16,8 @@ def linear_flops(module: nn.Module) -> int:
     return sum(2 * m.in_features * m.out_features for m in module.modules() if isinstance(m, nn.Linear))
 
 
-def elf_pass_flops(shape: ElfShape, canvas: int) -> tuple[float, float]:
-    """One row's forward and backward work, from the latents to the clean prediction."""
+def elf_pass_flops(shape: ElfShape, canvas: Length) -> tuple[Length, Length]:
+    """Each row's forward and backward work, from the latents to the clean prediction."""
     length = canvas + shape.condition_tokens + bool(shape.reg_width)
     blocks = 2 * length * shape.depth * shape.width * (4 * shape.width + 3 * shape.mlp_width)
     attention = 4 * length**2 * shape.width * shape.depth

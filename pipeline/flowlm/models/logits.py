@@ -1,5 +1,6 @@
 """An output layer over a large vocabulary that never holds all its logits at once."""
 
+import math
 from typing import Any
 
 import torch
@@ -48,6 +49,10 @@ class OutputLayer:
         self.bias = F.pad(bias.detach(), (0, padding), value=float("-inf"))
         self.chunk = max(MIN_CHUNK_POSITIONS, CHUNK_LOGITS["cuda" if weight.is_cuda else "cpu"] // vocabulary)
 
+    def even_chunk(self, positions: int) -> int:
+        """A last chunk of one position would be compiled anew, at some step far into a run."""
+        return math.ceil(positions / math.ceil(positions / self.chunk)) if positions else 1
+
     def products(self, x: Tensor) -> Tensor:
         return x.to(self.weight.dtype) @ self.weight.T
 
@@ -68,7 +73,7 @@ class OutputLayer:
         if not len(x):
             return x[:, columns]
         recompute = x.requires_grad and len(x) > self.chunk
-        chunks = x.split(self.chunk)
+        chunks = x.split(self.even_chunk(len(x)))
         return torch.cat([checkpoint(mean, c, use_reentrant=False) if recompute else mean(c) for c in chunks])
 
     def best(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,8 +92,9 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         losses, x_grad, bias_grad = x.new_empty(len(x)), torch.empty_like(x), torch.zeros_like(layer.bias)
         weight_grad = None
-        for start in range(0, len(x), layer.chunk):
-            chunk = slice(start, start + layer.chunk)
+        size = layer.even_chunk(len(x))
+        for start in range(0, len(x), size):
+            chunk = slice(start, start + size)
             inputs = x[chunk].to(layer.weight.dtype)
             losses[chunk], gradient, for_bias = _losses_and_gradients(
                 layer.products(inputs), layer.bias, targets[chunk]

@@ -38,14 +38,12 @@ def _import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _settings(
-    stage: int, micro_batches: int, clip: float | None, elements: int, on_gpu: bool
-) -> dict[str, Any]:
+def _settings(stage: int, clip: float | None, elements: int, on_gpu: bool) -> dict[str, Any]:
     """DeepSpeed sees an fp32 model: the networks apply autocast themselves, so gradients stay fp32."""
     bucket = min(elements, BUCKET_ELEMENTS)
     return {
         "train_micro_batch_size_per_gpu": 1,  # only used for its own counters
-        "gradient_accumulation_steps": micro_batches,
+        "gradient_accumulation_steps": 2,  # any number above 1: `Engine.backward` says where a step ends
         "gradient_clipping": clip or math.inf,  # at 0, stage 0 would not measure the norm
         "zero_allow_untested_optimizer": True,
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every micro-batch
@@ -93,9 +91,7 @@ def _shard_of(engine: Any, stage: int, names: Mapping[Any, str], ranks: Ranks) -
 class Engine:
     """Call `backward` then `advance` for each micro-batch; a step's last `advance` updates the weights."""
 
-    def __init__(
-        self, method: Method, optimizer: ShardedOptimizer, stage: int, micro_batches: int, ranks: Ranks
-    ) -> None:
+    def __init__(self, method: Method, optimizer: ShardedOptimizer, stage: int, ranks: Ranks) -> None:
         deepspeed = _import_deepspeed(ranks.device)
         if stage == 3 and ranks.count == 1 and ranks.device.type == "cuda":
             stage = 1  # there is nothing to shard, and stage 3 would then leave the weights unaligned
@@ -107,9 +103,7 @@ class Engine:
         if stage == 3 and method.gathered_whole:
             deepspeed.utils.set_z3_leaf_modules(method, list(method.gathered_whole))
         elements = sum(map(math.prod, shapes.values()))
-        settings = _settings(
-            stage, micro_batches, optimizer.config.clip, elements, ranks.device.type == "cuda"
-        )
+        settings = _settings(stage, optimizer.config.clip, elements, ranks.device.type == "cuda")
         self._engine = deepspeed.initialize(model=method, optimizer=optimizer, config=settings)[0]
 
         self._weights, pieces = _shard_of(self._engine, stage, names, ranks)
@@ -139,6 +133,7 @@ class Engine:
 
     def backward(self, batch: Batch, terms: Mapping[str, Term]) -> Tensor:
         """Add the batch's gradient to the step's; return its loss sums in the order of `terms`."""
+        self._engine.set_gradient_accumulation_boundary(batch.is_last)
         sums = self.sums(batch)
         # The terms already divide by counts over all ranks, and DeepSpeed averages over ranks.
         self._engine.backward(objective(sums, terms) * self._ranks.count, scale_wrt_gas=False)

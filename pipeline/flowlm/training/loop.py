@@ -16,7 +16,6 @@ from torch import Tensor
 
 from flowlm.compilation import compiled
 from flowlm.compile_cache import CompileCache
-from flowlm.data.order import micro_batch_count
 from flowlm.devices import Precision, device_name, use_tf32_with
 from flowlm.errors import FlowlmError
 from flowlm.methods.interface import Method
@@ -132,10 +131,10 @@ def _micro_batch(job: Job, ranks: Ranks, method: Method, split: Split, state: Pr
 
 
 def _start_engine(
-    job: Job, ranks: Ranks, method: Method, checkpoint: Checkpoint | None, state: Progress, micro_batches: int
+    job: Job, ranks: Ranks, method: Method, checkpoint: Checkpoint | None, state: Progress
 ) -> Engine:
     optimizer = ShardedOptimizer(method.parameters(), job.optimizer, job.precision)
-    engine = Engine(method, optimizer, job.config.zero_stage, micro_batches, ranks)
+    engine = Engine(method, optimizer, job.config.zero_stage, ranks)
     if checkpoint is not None:
         checkpoint.restore(optimizer)
         optimizer.updates = state.updates
@@ -226,13 +225,12 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
     keeps_kernels = config.compile and ranks.rank in (0, ranks.count - 1)
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequest(config.time_limit_minutes, config.stop_margin_seconds))
-        cleanup.enter_context(compiled(config.compile))
-        cleanup.enter_context(attending_with(config.attention))
         method = _start_method(job, checkpoint, state)
+        cleanup.enter_context(compiled(config.compile, varying_rows=method.has_varying_rows))
+        cleanup.enter_context(attending_with(config.attention))
         micro_batch = _micro_batch(job, ranks, method, splits["train"], state)
         splits = {name: split.in_micro_batches(micro_batch) for name, split in splits.items()}
-        micro_batches = micro_batch_count(config.global_batch, micro_batch, ranks.count)
-        engine = _start_engine(job, ranks, method, checkpoint, state, micro_batches)
+        engine = _start_engine(job, ranks, method, checkpoint, state)
         cleanup.callback(engine.close)
         writer, must_save = _checkpoint_writer(job, ranks)
         cleanup.callback(writer.wait)
@@ -251,7 +249,7 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
         for number in remaining:
             started = time.perf_counter()
             lr = job.optimizer.learning_rate(number, state.steps_per_epoch, state.planned_steps)
-            result = take_step(engine, batches, micro_batches, lr, partial(stop.is_due, usual_seconds))
+            result = take_step(engine, batches, lr, partial(stop.is_due, usual_seconds))
             recent.append(time.perf_counter() - started)
             usual_seconds = statistics.median_low(recent)  # steps that compile do not count
             is_finite = math.isfinite(result.gradient_norm)

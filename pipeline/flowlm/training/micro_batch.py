@@ -17,6 +17,7 @@ from flowlm.training.stepper import Split
 
 USABLE_SHARE = 0.88  # the rest is for NCCL, fragmentation, and batches that need more than the one tried
 _FIRST_TRY = 5
+_FILLING_ROWS = 32
 _CPU_POSITIONS = 5120  # a CPU is no faster with more, and cannot try without risking the process
 
 
@@ -52,18 +53,21 @@ class StateMemory:
 def largest_fitting(peak_bytes: Callable[[int], float], empty: float, room: float, share: int) -> int:
     """The largest micro-batch of a rank's `share` of a step whose peak is within `room`, or 0.
 
-    Each try compiles, so it tries only sizes that save a micro-batch, and aims by the last two that fit.
+    Each try compiles, so it tries only sizes that save a micro-batch, and aims along the line through the
+    best so far and the last try.
     """
     sizes = sorted({math.ceil(share / count) for count in range(1, share + 1)})
-    best, best_peak, aim = 0, empty, float(_FIRST_TRY)
-    while within_aim := [size for size in sizes if best < size <= aim]:
-        size = within_aim[-1]
-        if (peak := peak_bytes(size)) <= room:
-            aim = size + (room - peak) * (size - best) / max(peak - best_peak, 1)
+    best, best_peak, too_large, aim = 0, empty, math.inf, float(_FIRST_TRY)
+    while untried := [size for size in sizes if best < size < too_large and size <= aim]:
+        # Running out of memory tells nothing of the line, so after a failure the range is at least halved.
+        middle = math.sqrt(max(best, 1) * too_large)
+        size = max((size for size in untried if size <= middle), default=untried[0])
+        if (peak := peak_bytes(size)) < math.inf:
+            aim = best + (room - best_peak) * (size - best) / max(peak - best_peak, 1)
+        if peak <= room:
             best, best_peak = size, peak
         else:
-            sizes = [smaller for smaller in sizes if best < smaller < size]
-            aim = max([(best + size) / 2, *sizes[:1]])
+            too_large = size
     return best
 
 
@@ -92,8 +96,10 @@ def gpu_peak_bytes(work: Callable[[], object], device: torch.device) -> float:
 
 def accumulate_gradient(method: Method, split: Split, rows: int) -> None:
     """One micro-batch, with no engine and so with no collective in which a failing rank leaves the rest."""
-    with closing(split.alone(rows).training_batches(method, 0, range(1), rows)) as batches:
-        batch = next(batches)
+    # Rows on shorter canvases go several to one, so it takes more of them to fill a micro-batch.
+    step_rows = rows * (_FILLING_ROWS if method.has_varying_rows else 1)
+    with closing(split.alone(rows).training_batches(method, 0, range(1), step_rows)) as batches:
+        batch = max(batches, key=lambda batch: batch.rows.ids.size)
     objective(method(batch, method.draw(batch)), method.terms(batch.step)).backward()
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from flowlm.data.batches import Batch, Loader, Step
 from flowlm.data.order import step_rows
@@ -53,19 +54,21 @@ def _losses(sums: Mapping[str, float], terms: Mapping[str, Term]) -> dict[str, f
 
 
 def take_step(
-    engine: Engine, batches: Iterator[Batch], micro_batches: int, lr: float, wants_stop: Callable[[], bool]
+    engine: Engine, batches: Iterator[Batch], lr: float, wants_stop: Callable[[], bool]
 ) -> StepResult:
     engine.optimizer.lr = lr
-    sums, waited = [], 0.0
-    for index in range(micro_batches):
+    sums: list[Tensor] = []
+    waited, is_last = 0.0, False
+    while not is_last:
         started = time.perf_counter()
         batch = next(batches)
         waited += time.perf_counter() - started
-        if index == 0:
-            terms, flops = engine.method.terms(batch.step), engine.method.flops(batch.step)
-        else:
+        if sums:
             engine.advance()
+        else:
+            terms, flops = engine.method.terms(batch.step), engine.method.flops(batch.step)
         sums.append(engine.backward(batch, terms))
+        is_last = batch.is_last
 
     # The host waits here, where DeepSpeed would for the norm; the update then overlaps the next step's work.
     stop_vote = upload(np.array([wants_stop()], dtype=np.float32), batch.device)
@@ -81,8 +84,10 @@ def take_step(
 def validation_losses(engine: Engine, split: Split, seed: int) -> dict[str, float]:
     """Every validation row once, as one step, with the same noise each time."""
     row_ids = np.arange(len(split.tokens))
-    whole = Step(derive_seed(seed, "validation"), 0, row_ids, split.tokens.read(row_ids))
     engine.method.eval()
+    whole = engine.method.augment(
+        Step(derive_seed(seed, "validation"), 0, row_ids, split.tokens.read(row_ids))
+    )
     terms = engine.method.terms(whole)
     with closing(split.loader.batches([whole])) as batches:
         sums = [torch.stack([sums[name] for name in terms]) for sums in map(engine.sums, batches)]

@@ -1,0 +1,5 @@
+# gsm8k-l-reg on an elastic canvas. Not yet validated at full scale.
+extends: gsm8k-l-reg
+elastic: {canvases: [192, 256, 320, 448, 640]}
+eval:
+  main: {analysis: null}
