@@ -6,7 +6,6 @@ Both sides take the same steps on the same rows, over one cache. --gsm8k adds th
 gsm8k-l-fast against gsm8k-l-reg on that file's lengths, under SmolLM2's tokenizer.
 """
 
-import argparse
 import json
 import statistics
 import tempfile
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import flowlm
+from figures import parser_for, publish
 from flowlm.data.batches import Step
 from flowlm.data.order import step_rows
 from flowlm.evaluation.tasks import load_task
@@ -116,11 +116,8 @@ def gsm8k_tflop(file: Path, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
-    parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--gsm8k", type=Path, metavar="FILE")
     parser.add_argument("--runs", type=Path, metavar="DIR", help="keep the runs here, and reuse those found")
     args = parser.parse_args()
@@ -137,9 +134,7 @@ def main() -> None:
             )
         if args.gsm8k:
             results["gsm8k_tflop_per_row"] = gsm8k_tflop(args.gsm8k, folder)
-    print(text := json.dumps(results, indent=1))
-    if args.json:
-        args.json.write_text(text + "\n")
+    publish(results, args.json)
 
 
 if __name__ == "__main__":

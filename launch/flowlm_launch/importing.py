@@ -10,7 +10,7 @@ from flowlm_prep.tokenizing import RowTokenizer
 
 
 def import_checkpoint(experiment: Experiment, path: Path, ema: float | None, out: Path) -> None:
-    """The file gives the sizes. The recipe gives what it lacks: encoder, tokenizer, canvas, template, sampler."""
+    """The file gives the sizes, and the recipe the encoder, tokenizer, canvas, template and sampler."""
     if not path.exists():
         raise FlowlmError(f"no such file: {path}")
     tokenizer = experiment.tokenizer.tokenizer()

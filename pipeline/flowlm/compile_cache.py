@@ -2,8 +2,11 @@
 
 The compiler's own folder stays on each node's disk: its thousands of small files and their locks do badly
 on a shared file system. What is shared is a few archives, each written whole and named by its checksum.
+An archive is code, so only the user's own are loaded, though others may share the cache.
 """
 
+import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,14 +27,17 @@ class CompileCache:
     """It only saves time, so a missing, damaged or read-only folder is no error."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self._folder = folder / fingerprint([torch.__version__, device_name(device)])
+        self._folder = folder / fingerprint([torch.__version__, device_name(device), os.getuid()])
         self._stored: set[str] = set()
         self._own: Path | None = None
 
     def load(self) -> None:
         for path in sorted(self._folder.glob("*.bin")):
-            with suppress(OSError):
-                archive = path.read_bytes()
+            with suppress(OSError), path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                    continue
+                archive = file.read()
                 if xxhash.xxh3_64_hexdigest(archive) == path.stem:
                     self._stored |= _keys(torch.compiler.load_cache_artifacts(archive))
 
@@ -43,6 +49,7 @@ class CompileCache:
         path = self._folder / f"{xxhash.xxh3_64_hexdigest(archive)}.bin"
         with suppress(OSError):
             with atomic_file(path) as draft:
+                draft.touch(0o600)
                 draft.write_bytes(archive)
             self._stored |= _keys(info)
             earlier, self._own = self._own, path

@@ -125,7 +125,8 @@ def test_the_original_elf_trains_with_and_without_prompts(command, tmp_path, cac
     small = [f"encoder.model={tmp_path / 't5'}", "data.tokenizer=synthetic:qwen3-encoder", "sampler.nfe=3"]
     small += ["model={width: 16, depth: 1, heads: 2}", "train={steps: 3, global_batch: 5, compile: false}"]
     arithmetic = ["data.train={path: 'synthetic:arithmetic', limit: 20}", "data.max_prompt_tokens=100"]
-    bleu = "eval.main={task: wmt14-de-en, data: 'synthetic:arithmetic', limit: 2, question_column: question, answer_column: answer}"
+    columns = "question_column: question, answer_column: answer"
+    bleu = f"eval.main={{task: wmt14-de-en, data: 'synthetic:arithmetic', limit: 2, {columns}}}"
     status, _, said = command("run", "elf-wmt14", *small, *arithmetic, bleu, "objective.label_drop_prob=0.5")
     assert status == 0, said
     assert (

@@ -39,7 +39,8 @@ def test_an_export_never_replaces_other_files(unbroken, tmp_path, capsys):
 
 def test_a_moved_model_loads_without_deepspeed_or_a_compiler(unbroken, tmp_path):
     shutil.copytree(unbroken / "model", tmp_path / "model")
-    script = "import sys; sys.modules['deepspeed'] = None; import flowlm; print(ascii(flowlm.load('model').generate('2 + 2?')))"
+    script = "import sys; sys.modules['deepspeed'] = None; import flowlm\n"
+    script += "print(ascii(flowlm.load('model').generate('2 + 2?')))"
     env = {**os.environ, "PATH": ""}
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True, check=True

@@ -178,7 +178,7 @@ class PackedBatch:
         device: torch.device,
         sizes: np.ndarray | None = None,
     ) -> None:
-        """`sizes` [records, blocks] keeps only each block's first positions. Later bytes may then be absent."""
+        """`sizes` [records, blocks] keeps only each block's first positions; later bytes may be absent."""
         self._width, self._device, self._positions = width, device, 0
         chunks: dict[tuple, dict[tuple[str, str], list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
         spans: dict[tuple, list[tuple[int, int]]] = defaultdict(list)

@@ -61,7 +61,7 @@ class Likelihood:
         return self.corpus()
 
     @cached_property
-    def _row_ids(self) -> list[str]:
+    def row_ids(self) -> list[str]:
         order = derive_rng("likelihood rows").permutation(len(self._tokens))
         return [str(row) for row in order[: self.settings.limit]]
 
@@ -83,7 +83,7 @@ class Likelihood:
         return SampleLog(self.out / ".parts" / fingerprint(key))
 
     def _missing(self) -> set[str]:
-        return set(self._row_ids) - {row for row, _ in self._log.read()}
+        return set(self.row_ids) - {row for row, _ in self._log.read()}
 
     def is_generated(self) -> bool:
         return not self._missing()
@@ -124,7 +124,7 @@ class Likelihood:
         """This worker's share of the rows that are not measured yet."""
         missing = self._missing()
         batches = [
-            b for b in even_batches(self._row_ids[worker::workers], self.settings.batch) if missing & set(b)
+            b for b in even_batches(self.row_ids[worker::workers], self.settings.batch) if missing & set(b)
         ]
         if not batches:
             return
@@ -145,9 +145,9 @@ class Likelihood:
                 bar.update(len(batch))
 
     def score(self) -> dict[str, Any]:
-        """Once all workers have measured. The standard error is over rows, and so includes the probes' noise."""
+        """Once all have measured. The standard error is over rows, so it includes the probes' noise."""
         measured, canvas = self._log.read(), self._tokens.canvas
-        rows = [measured[row, self.settings.seed] for row in self._row_ids]
+        rows = [measured[row, self.settings.seed] for row in self.row_ids]
         terms = np.array([row["terms"] for row in rows])
         totals = terms.sum(1)
         nats = float(totals.mean())
@@ -181,4 +181,4 @@ class Likelihood:
 def likelihood_line(scores: dict[str, Any]) -> str:
     metrics, error = scores["metrics"], scores["standard_error"]["nats_per_token"]
     nats = f"{metrics['nats_per_token']:.4f}{f' +- {error:.4f}' if error else ''} nats a token"
-    return f"likelihood: perplexity {metrics['perplexity']:.3f}, {nats} ({scores['kind']}); {scores['rows']} rows"
+    return f"perplexity {metrics['perplexity']:.3f}, {nats} ({scores['kind']}); {scores['rows']} rows"

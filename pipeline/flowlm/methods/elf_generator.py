@@ -54,12 +54,13 @@ class ElfSpec(ModelSpec):
 
     def facts(self) -> dict[str, str]:
         shape, encoder = self.shape, self.encoder
+        emitted = len(shape.head_tokens or range(shape.vocabulary))
         where = f"`{encoder.model}` at `{encoder.commit}`" if encoder.commit else "in the folder `encoder`"
         return {
             "Method": "ELF-REG" if shape.reg_width else "ELF",
             "Network": f"{shape.depth} blocks of width {shape.width}",
             "Frozen encoder": where + (f", layer {encoder.layer}" if encoder.layer else ""),
-            "Token head": f"{len(shape.head_tokens or range(shape.vocabulary)):,} of {shape.vocabulary:,} tokens",
+            "Token head": f"{emitted:,} of {shape.vocabulary:,} tokens",
             **({"Elastic canvases": ", ".join(map(str, self.ladder.canvases))} if self.ladder else {}),
             "Default guidance": f"{self.sampler.guidance:g}",
         }

@@ -80,7 +80,7 @@ class EncoderFeature:
         return np.stack([content, rows.canvas_len - content], axis=1)
 
     def __call__(self, rows: TokenRows) -> Tensor:
-        """[N, D], canvas after canvas. The tail sees the valid tokens and never itself; a prompt, only itself."""
+        """[N, D], canvas after canvas. The tail sees the valid tokens and never itself."""
         device = (self._causal if self.layer else self._bidirectional).device
         rows = rows.cropped(max(rows.canvas_len.max(), rows.total_len.max()))
         ids = upload(rows.ids, device)

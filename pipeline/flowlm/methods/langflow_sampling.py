@@ -17,7 +17,7 @@ from flowlm.diffusion.samplers import Point, Prompts, walk
 from flowlm.methods.generator import MAX_NFE, SamplerSettings
 from flowlm.models.langflow import LangFlowNetwork, Tokens
 
-# attached: the true divergence. detached: the authors' first release, which is not a bound. off: no first pass.
+# attached: the true divergence. detached: the authors' first release, not a bound. off: no first pass.
 SelfConditioning = Literal["attached", "detached", "off"]
 
 
@@ -84,7 +84,7 @@ class LangFlowSampler:
         return self.tokens.layer.best(features.flatten(0, 1))[0].view(features.shape[:2])
 
     def _features_afresh(self, z: Tensor, gamma: float, mode: SelfConditioning) -> Tensor:
-        """Self-conditioned on a first pass at the same point, so that the field depends on z and gamma alone."""
+        """Self-conditioned on a first pass at the same point, so the field depends on z and gamma alone."""
         gammas, estimate = z.new_full((len(z),), gamma), torch.zeros_like(z)
         if self.self_conditioned and mode != "off":
             with torch.set_grad_enabled(torch.is_grad_enabled() and mode == "attached"):
@@ -110,7 +110,7 @@ class LangFlowSampler:
         solver: Solver,
         mode: SelfConditioning,
     ) -> Bound:
-        """`next_noise` gives the start's noise and then each probe, all [B, L, H]; `gammas` rise from the start."""
+        """`next_noise` gives the start's noise and then each probe, all [B, L, H]. `gammas` rise."""
         noise = next_noise()
         reconstruction = (self.token_losses(ids, noise, start_gamma, mode) * is_counted).sum(
             1, dtype=torch.float64

@@ -120,7 +120,7 @@ class LangFlowNetwork(nn.Module):
         return Tokens(table, OutputLayer(weight, bias, self.precision))
 
     def forward(self, z: Tensor, self_cond: Tensor, gamma: Tensor, bias_ramp: float = 1.0) -> Tensor:
-        """Features [B, L, 2H] whose product with [W, E] is the logits: h W^T + ramp (alpha / sigma^2) z E^T."""
+        """Features [B, L, 2H]. Times [W, E] they are the logits, h W^T + ramp (alpha / sigma^2) z E^T."""
         condition = F.silu(self.noise_level(gamma))[:, None]
         rope = rotation(torch.arange(z.shape[1], device=z.device), self.shape.width // self.shape.heads)
         recompute = self.recompute_blocks and torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""Panels for tasks that are measured and not marked: perplexities, ROUGE and BLEU, and LangFlow's schedule."""
+"""Panels for tasks that are measured and not marked: perplexities, ROUGE, BLEU, LangFlow's schedule."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
