@@ -1,4 +1,4 @@
-# A small task on which the elastic canvas can be measured: answers of 13 to 77 bytes on a canvas that is
+# A small task on which the elastic canvas can be measured: answers of 13 to 78 bytes on a canvas that is
 # three quarters padding. The encoder is a tiny random one, so nothing downloads.
 data:
   train: "synthetic:sums"

@@ -30,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     adopt_launcher_environment()
+    # On a CPU, faulting in each large tensor 4 kB at a time can take a third of a step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         return args.handler(args) or 0
     except Stopped as stop:

@@ -34,9 +34,12 @@ def arithmetic_rows(split: str) -> list[dict[str, str]]:
 def sum_rows(split: str) -> list[dict[str, str]]:
     """Products by repeated addition: the answers' lengths vary sixfold, and the questions' do not show it."""
     rows = []
-    for name, things, count, each in itertools.product(_NAMES, _THINGS, range(2, 10), range(2, 10)):
+    verbs = ("packs", "counts")
+    for name, verb, things, count, each in itertools.product(
+        _NAMES, verbs, _THINGS, range(2, 10), range(2, 6)
+    ):
         steps = ", ".join(f"{each * done}+{each}={each * (done + 1)}" for done in range(1, count))
-        question = f"{name} packs {things}: {count}x{each}?"
+        question = f"{name} {verb} {things}: {count}x{each}?"
         rows.append({"question": question, "answer": f"{steps}\n#### {count * each}"})
     return _split_of(rows, "sums", split)
 
