@@ -1,6 +1,7 @@
 """Sampling from ELF, on tensors. Text and REG travel as one flat state, [B, S x D + T]."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from flowlm.diffusion.path import FlowPath
 from flowlm.diffusion.samplers import NoiseSource, Point, Prompts, euler, renoise, step_back, walk
 from flowlm.methods.generator import MAX_NFE, SamplerSettings
 from flowlm.models.elf import ElfNetwork, Latents
+from flowlm.models.logits import OutputLayer
 from flowlm.randomness import derive_rng
 
 
@@ -139,7 +141,13 @@ class ElfSampler:
             self.split(state), self.split(torch.zeros_like(state)), ones, ones * guidance, ones
         ).last.text
 
+    @cached_property
+    def _output_layer(self) -> OutputLayer:
+        """Made once, since it copies the largest matrix."""
+        return self.network.token_head.layer("fp32")
+
     def decode(self, state: Tensor, guidance: float) -> tuple[Tensor, Tensor]:
         """Token ids [B, S], and each one's lead over the next best in logits."""
-        ids, margins = self.network.token_head.best(self.decoder_states(state, guidance).flatten(0, 1))
+        states = self.decoder_states(state, guidance).flatten(0, 1)
+        ids, margins = self.network.token_head.best(states, self._output_layer)
         return ids.view(len(state), -1), margins.view(len(state), -1)

@@ -129,14 +129,16 @@ class TokenHead(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         return F.gelu(self.hidden(x), approximate="tanh")
 
+    def layer(self, precision: Precision) -> OutputLayer:
+        return OutputLayer(self.out.weight, self.out.bias, precision)
+
     def forward(self, x: Tensor, ids: Tensor, precision: Precision) -> Tensor:
         """The summed cross-entropy of `ids`."""
-        layer = OutputLayer(self.out.weight, self.out.bias, precision)
-        return layer.cross_entropy(self.features(x), self.class_of_token[ids])[0]
+        return self.layer(precision).cross_entropy(self.features(x), self.class_of_token[ids])[0]
 
-    def best(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def best(self, x: Tensor, layer: OutputLayer) -> tuple[Tensor, Tensor]:
         """The most likely ids, and their logits' lead over the next."""
-        classes, margins = OutputLayer(self.out.weight, self.out.bias, "fp32").best(self.features(x))
+        classes, margins = layer.best(self.features(x))
         return self.token_of_class[classes], margins
 
 

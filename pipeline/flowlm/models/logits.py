@@ -78,7 +78,7 @@ class OutputLayer:
 
     def best(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's best token, and its lead over the second."""
-        tops = [(self.products(chunk) + self.bias).topk(2) for chunk in x.split(self.chunk)]
+        tops = [self.products(chunk).float().add_(self.bias).topk(2) for chunk in x.split(self.chunk)]
         logits = torch.cat([top.values for top in tops])
         return torch.cat([top.indices[:, 0] for top in tops]), logits[:, 0] - logits[:, 1]
 
