@@ -45,7 +45,7 @@ def experiment_on(gsm8k: Path, folder: Path, name: str, rows: int, canvas: int) 
 
 @torch.no_grad()
 def plain_loop(job: CacheJob, model: Any, folder: Path, rows: int) -> None:
-    """In the corpus's order. The encoder fills the canvas; the teacher is padded to the batch's longest row."""
+    """In the corpus's order. The encoder fills the canvas; the teacher pads to the batch's longest row."""
     for start in range(0, rows, job.batch_rows):
         batch = job.tokens.read(np.arange(start, min(start + job.batch_rows, rows)))
         length = job.tokens.canvas if job.name == "encoder" else batch.total_len.max()
@@ -59,9 +59,12 @@ def extraction(job: CacheJob, folder: Path) -> dict[str, Timing]:
     device, rows = local_device(), len(job.tokens)
     job.feature(job.tokens.read(np.arange(1)))
     job.shards.create()
-    timings = {
-        "fast": timed(lambda: [job.write_shard(s, lambda _: None) for s in range(len(job.shards))], device)
-    }
+
+    def write_shards() -> None:
+        for shard in range(len(job.shards)):
+            job.write_shard(shard, lambda _: None)
+
+    timings = {"fast": timed(write_shards, device)}
     dtype = torch.bfloat16 if job.feature.precision == "bf16" else torch.float32
     model = transformers.AutoModel.from_pretrained(job.feature.source.folder(weights=True), dtype=dtype).to(
         device
@@ -77,8 +80,11 @@ def codec(job: CacheJob, experiment: Experiment) -> dict[str, float]:
     """On rows of the paper's mean length. For its widths, the model's channels are repeated."""
     tokens, bounds, cpu = experiment.tokens.splits["train"], job.feature.BLOCKS, torch.device("cpu")
     figures = {f"{name}_error": 0.0 for name in bounds} | {"bytes_per_row_at_paper_widths": 0.0}
+    # SmolLM2's own EOS gives an almost constant tail, which would flatter the codec.
+    papers_eos = job.feature.source.tokenizer().convert_tokens_to_ids("<|im_end|>")
     for row in np.argsort(np.abs(tokens.total_len - PAPER_TOKENS), kind="stable")[:CODEC_ROWS]:
         rows = tokens.read(np.array([row]))
+        rows.ids[rows.ids == tokens.vocabulary.eos_id] = papers_eos
         values, sizes = job.feature(rows).cpu(), job.feature.block_sizes(rows)[0].tolist()
         blocks = dict(zip(bounds, values.split(sizes), strict=True))
         decoded = PackedBatch(

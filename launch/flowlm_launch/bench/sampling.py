@@ -23,7 +23,7 @@ def plain_samples(
     config: SamplerConfig,
     seed: int,
 ) -> list[list[int]]:
-    """fp32 weights under autocast, and a row's logits all at once. `generator` lends its encoder and noise."""
+    """fp32 weights under autocast, and a row's logits at once. `generator` lends its encoder and noise."""
     spec = generator.spec
     sampler = ElfSampler(network, spec.path, spec.canvas)
     batch = generator.encode(list(prompts), list(prompts.values()))

@@ -27,11 +27,11 @@ def _training(results: dict[str, Any]) -> Iterator[str]:
     ]
     yield table(shares, {"kind": "", "seconds": "seconds", "share": "of the step"})
     if "speed_up" in results:
-        yield f"Without the optimizer, training is {figure(results['speed_up'])} times as fast as the plain step."
+        yield f"Optimizer apart, training is {figure(results['speed_up'])} times as fast as the plain step."
 
 
 def result_lines(results: dict[str, Any]) -> Iterator[str]:
-    yield f"Size {results['size']} in {results['precision']}, measured on {results['device']}; rates are for one device"
+    yield "Size {size} in {precision}, measured on {device}; rates are for one device".format(**results)
     if check := results.get("check"):
         yield (
             f"Against eager fp32: losses differ by {check['loss_error']:.1e} and gradients by "

@@ -59,8 +59,8 @@ def plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield from _storage(plan)
     if bench is not None:
         yield (
-            f"Bench        {figure(bench['tflops'])} TFLOP/s measured on {bench['device']} at size {bench['size']}; "
-            f"at that rate, {figure(bench['device_hours'])} device-hours without the optimizer"
+            f"Bench        {figure(bench['tflops'])} TFLOP/s measured on {bench['device']} at size "
+            f"{bench['size']}; at that rate, {figure(bench['device_hours'])} device-hours, optimizer apart"
         )
     yield f"\nMemory for each {hardware['gpu']}, calculated for an uncompiled step; a compiled one needs less"
     yield table((row for row in calculated["memory"] if row["gpus"] in _SHOWN_GPUS), _MEMORY)
