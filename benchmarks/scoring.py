@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flowlm.data.text import TextSource, read_rows
+from flowlm.data.tables import read_rows
+from flowlm.data.text import TextSource
 from flowlm.evaluation.tasks import TaskConfig, load_task
 from flowlm.evaluation.tasks.programs import sanitize
 

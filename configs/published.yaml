@@ -63,6 +63,7 @@ gsm8k-l-reg:
 math-l:
   model: ELF-L
   citation: *elf-reg
+  overrides: &cut [eval.main.cut_prompts_at=256]
   caveat: &math The published scores cut prompts at 256 tokens; ours do so only with cut_prompts_at=256.
     The published GPU-hours are left out, since they include the training on GSM8K.
   scores:
@@ -72,6 +73,7 @@ math-l:
 math-l-reg:
   model: ELF-REG-L
   citation: *elf-reg
+  overrides: *cut
   caveat: *math
   scores:
     - {task: math500, percent: {128: 13.39}, source: Table 2}

@@ -9,7 +9,7 @@ encoder: {model: "synthetic:qwen3-encoder", layer: 1}
 cache: {precision: fp32}
 model: {width: 64, depth: 3, heads: 2, bottleneck: 32, restrict_vocabulary: true}
 objective:
-  path: {noise_scale: 0.5} # 32 channels carry as much against this as 512 do against the paper's 2
+  path: {noise_scale: 1.5}
 optimizer: {lr: 0.01, warmup_steps: 30, decay_fraction: 0.4, ema: [0.98], ema_warmup_updates: 0}
 train: {steps: 1200, global_batch: 30, micro_batch: 30, compile: false, loader_threads: 1, save_every: 10000}
 sampler: {nfe: 16, renoise: true, grid: power}

@@ -7,4 +7,5 @@ eval:
   main:
     task: math500
     seeds: [42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57]
+    sweep: {nfe: [64]}
     # The paper's figures cut prompts at 256 tokens: add cut_prompts_at: 256 to compare with them.

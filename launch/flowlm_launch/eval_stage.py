@@ -12,7 +12,9 @@ from flowlm.evaluation.likelihood import Likelihood
 from flowlm.evaluation.runner import Evaluation, Weights
 from flowlm.evaluation.scoring import summary_line
 from flowlm.model_folder import find_model, read_spec
+from flowlm.progress import say
 from flowlm_launch.experiment import Experiment
+from flowlm_launch.recipe import load_recipe
 from flowlm_launch.run_weights import checkpoint_weights, final_weights, folder_weights
 
 _SHOWN_SAMPLES = 4
@@ -113,3 +115,12 @@ def score_and_print(evaluation: Evaluation) -> None:
         print(f"A: {_one_line(sample['response'])}{mark}")
     for label, result in scores.items():
         print(f"{evaluation.name}{label and f' [{label}]'} - {summary_line(result)}", flush=True)
+
+
+def warn_if_not_held_out(experiment: Experiment, evaluation: Evaluation) -> None:
+    if not experiment.folder.config.exists():
+        return
+    trained, config = load_recipe(str(experiment.folder.config)), evaluation.config
+    held_out = [(each.task, each.data) for each in trained.eval.values()]
+    if trained.data.is_decontaminated and (config.task, config.data) not in held_out:
+        say(f"Warning: eval.{evaluation.name} was added after training, which may have seen its problems")

@@ -28,6 +28,7 @@ from flowlm_prep.cache_checks import check_vocabularies, width_of
 from flowlm_prep.prepare import Benchmark, DataConfig, HeldOut, check_data, prepare, tokens_folder
 from flowlm_prep.tiny_models import find_frozen
 
+_SHAPING_KEYS = ("method", "model.", "reg.enabled", "encoder.layer")
 _TRIMMED = "elastic.cache is trimmed"
 
 
@@ -83,12 +84,13 @@ class Experiment:
             except FlowlmError as error:
                 raise FlowlmError(f"likelihood.{name}: {error}") from error
 
-    def check_prompts(self) -> None:
+    def check_prompts(self, only: Sequence[str] = ()) -> None:
         """That every evaluation's prompts will fit the canvas."""
         prompter = Prompter(self.tokens.tokenizer_folder, self.spec.text)
         for name, config in self.recipe.eval.items():
             try:
-                fit_prompts(prompter, load_task(config).problems, config.cut_prompts_at)
+                if name in only or not only:
+                    fit_prompts(prompter, load_task(config).problems, config.cut_prompts_at)
             except FlowlmError as error:
                 raise FlowlmError(f"eval.{name}: {error}") from error
 
@@ -104,14 +106,25 @@ class Experiment:
             return None
         if pin:
             init.pin(self.folder.path)
-        if init.recipe is None or init.find_checkpoint(self.folder.path) is not None:
+        if init.recipe is None:
             return None
         output = init.run_folder(self.folder.path).path
         if output.resolve() == self.folder.path.resolve():
             raise FlowlmError(f"init: {output} cannot start from itself")
-        return Experiment(
-            load_recipe(init.recipe, [f"cache.dir={self.cache_dir}", *init.overrides, f"output={output}"])
-        )
+        overrides = [f"cache.dir={self.cache_dir}", *init.overrides, f"output={output}"]
+        earlier = Experiment(load_recipe(init.recipe, overrides))
+        earlier.check_resume()  # that what lies there is the run that `init` describes
+        if init.ema and init.ema not in earlier.recipe.optimizer.ema:
+            raise FlowlmError(
+                f"init.ema is {init.ema}, and {init.recipe} keeps {earlier.recipe.optimizer.ema}"
+            )
+        ours, theirs = self.recipe.defining_settings(), earlier.recipe.defining_settings()
+        shaping = [key for key in ours if key.startswith(_SHAPING_KEYS) and key != "model.dropout"]
+        if differing := [key for key in shaping if theirs.get(key) != ours[key]]:
+            raise FlowlmError(
+                f"init: {init.recipe} differs in {', '.join(differing)}; make init.overrides match"
+            )
+        return None if init.find_checkpoint(self.folder.path) else earlier
 
     @cached_property
     def _benchmarks(self) -> list[Benchmark]:
@@ -234,7 +247,7 @@ class Experiment:
         """All that a resume must match."""
         return {
             **self._settings_without_data(),
-            "data.train, as tokenized": self.tokens.splits["train"].checksum,
+            "data.train, as tokenized and cleared of eval's problems": self.tokens.splits["train"].checksum,
             _TRIMMED: any(job.trim for job in self.cache_jobs()),
             **self.builder.data_dependent_settings(self.spec),
             **{f"{role}.model": m.identity(self.cache_dir, weights=True) for role, m in self.frozen.items()},

@@ -7,6 +7,7 @@ from flowlm.evaluation.report.published import write_departures
 from flowlm.evaluation.runner import Evaluation
 from flowlm_launch.builders.recipe import Recipe
 from flowlm_launch.experiment import Experiment
+from flowlm_launch.published_figures import published_figures
 from flowlm_launch.recipe import load_recipe
 
 # These add scores or change their cost, and leave the headline's meaning alone.
@@ -29,7 +30,7 @@ def record_departures(experiment: Experiment, evaluation: Evaluation) -> None:
     recipe, saved = experiment.recipe, experiment.folder.config
     if recipe.paper is None:
         return write_departures(evaluation.out, None, {})
-    paper = load_recipe(recipe.paper)
+    paper = load_recipe(recipe.paper, published_figures()[recipe.paper].overrides)
     ours, theirs = (_scoring_settings(each, evaluation.name) for each in (recipe, paper))
     if saved.exists():  # what was trained, whatever this command's overrides are
         ours |= _training_settings(load_recipe(str(saved)))

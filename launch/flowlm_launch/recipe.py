@@ -7,7 +7,7 @@ from flowlm.config import build
 from flowlm.errors import FlowlmError, suggest
 from flowlm_launch.builders import BUILDERS
 from flowlm_launch.builders.recipe import Recipe
-from flowlm_launch.recipe_files import apply_override, find_config, read_config
+from flowlm_launch.recipe_files import apply_overrides, find_config, read_config
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -21,8 +21,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if (method := str(methods[-1])) not in BUILDERS:
         raise FlowlmError(f"unknown method '{method}'; {suggest(method, BUILDERS)}")
     schema = BUILDERS[method].RECIPE
-    for override in overrides:
-        apply_override(values, override, schema)
+    apply_overrides(values, overrides, schema)
     recipe = build(schema, values)
     cache = recipe.cache.model_copy(update={"dir": _absolute(recipe.cache.dir)})
     return recipe.model_copy(update={"output": _absolute(recipe.output), "cache": cache})

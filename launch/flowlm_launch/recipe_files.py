@@ -11,6 +11,13 @@ from flowlm.config import Section, types_at
 from flowlm.errors import FlowlmError, suggest
 
 _MAX_BYTES = 1 << 20
+# Setting the first of these drops an inherited second, which would otherwise overrule or contradict it.
+_OUTDATES = {
+    "epochs": "steps",
+    "warmup_epochs": "warmup_steps",
+    "tokenizer": "tokenizer_revision",
+    "model": "revision",
+}
 
 
 def shipped(folder: str) -> Path:
@@ -73,6 +80,8 @@ def _merge(base: Any, change: Any) -> Any:
     # A table with a new path is another table: it must not inherit a limit, filter or revision.
     if not (isinstance(base, dict) and isinstance(change, dict)) or isinstance(change.get("path"), str):
         return change
+    outdated = {_OUTDATES.get(key) for key, value in change.items() if value is not None}
+    base = {key: value for key, value in base.items() if key not in outdated}
     return {**base, **{key: _merge(base.get(key), value) for key, value in change.items()}}
 
 
@@ -105,8 +114,14 @@ def _value_of(text: str, kinds: list[Any], key: str) -> Any:
     return text if is_table and not text.startswith(("[", "{")) else _parse(text, key)
 
 
-def apply_override(values: dict[str, Any], override: str, section: type[Section]) -> None:
-    """Set one key. Numbers in it index lists, as in `data.train.0.limit=100`."""
+def apply_overrides(values: dict[str, Any], overrides: Sequence[str], section: type[Section]) -> None:
+    """Each sets one key. Numbers in a key index lists, as in `data.train.0.limit=100`."""
+    keys = {override.partition("=")[0] for override in overrides}
+    for override in overrides:
+        _apply(values, override, section, keys)
+
+
+def _apply(values: dict[str, Any], override: str, section: type[Section], overridden: set[str]) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise FlowlmError(f"'{override}' is not an override; write key=value, such as train.steps=100")
@@ -122,6 +137,9 @@ def apply_override(values: dict[str, Any], override: str, section: type[Section]
             slot = int(part)
         if depth == len(parts):
             holder[slot] = _value_of(text, types_at(section, parts), key)
+            outdated = _OUTDATES.get(part) if holder[slot] is not None else None
+            if outdated and ".".join([*parts[:-1], outdated]) not in overridden:
+                holder.pop(outdated, None)
             return
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if isinstance(inner, str) and types_at(section, [*parts[:depth], "path"]):

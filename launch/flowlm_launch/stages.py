@@ -12,7 +12,14 @@ from flowlm.errors import FlowlmError, suggest
 from flowlm.evaluation.likelihood import likelihood_line
 from flowlm.progress import say
 from flowlm_launch.commands.report import report
-from flowlm_launch.eval_stage import analyses, evaluations, find_subject, likelihoods, score_and_print
+from flowlm_launch.eval_stage import (
+    analyses,
+    evaluations,
+    find_subject,
+    likelihoods,
+    score_and_print,
+    warn_if_not_held_out,
+)
 from flowlm_launch.experiment import Experiment
 from flowlm_launch.launchers import is_launched, launch, local_rank_count, rank_and_count
 from flowlm_launch.paper_departures import record_departures
@@ -48,7 +55,11 @@ def _spread(stage: str, experiment: Experiment, ranks: int | None, options: Sequ
 
 
 def prepare(experiment: Experiment) -> None:
+    data = experiment.recipe.data
+    if "\\n" in data.prompt_template + data.response_template:
+        say("Note: a template holds a backslash and an n. For a line break, write $'...' in the shell")
     tokens = experiment.prepare()
+    tokens.damaged_files()  # noted once here, so that no rank has to read them through
     sizes = ", ".join(f"{len(split):,} {name} rows" for name, split in tokens.splits.items())
     say(f"Tokens: {sizes} in {tokens.folder}")
 
@@ -68,7 +79,7 @@ def cache(experiment: Experiment, ranks: int | None, share: Share | None = None)
 def verify(experiment: Experiment, share: Share | None) -> None:
     if not experiment.tokens_folder.exists():
         raise FlowlmError(f"there is nothing to verify: {experiment.tokens_folder} has not been prepared")
-    if damaged := experiment.tokens.damaged_files():
+    if damaged := experiment.tokens.damaged_files(reread=True):
         raise FlowlmError(
             f"damaged: {', '.join(map(str, damaged))}; `flowlm prepare` rebuilds the token shards"
         )
@@ -99,6 +110,8 @@ def evaluate(
 ) -> None:
     """A share of an array, or a rank of a launcher, only generates; a plain call then scores."""
     scores = share is None and rank_and_count()[1] == 1
+    if not experiment.evaluation_names():
+        say("The recipe has no evaluation")
     for name in only:
         if name not in (names := experiment.evaluation_names()):
             raise FlowlmError(f"the recipe has no evaluation '{name}'; {suggest(name, names)}")
@@ -117,6 +130,7 @@ def evaluate(
             each.generate(*(share or Share()).worker())
     for evaluation in chosen if scores else ():
         score_and_print(evaluation)
+        warn_if_not_held_out(experiment, evaluation)
         record_departures(experiment, evaluation)
     for analysis in analysed if scores else ():
         analysis.summarize()

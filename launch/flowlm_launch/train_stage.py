@@ -22,7 +22,7 @@ from flowlm.training.ranks import Ranks, join_ranks
 from flowlm.training.stepper import Split
 from flowlm.training.tracking import WandbMirror
 from flowlm_launch.experiment import Experiment
-from flowlm_launch.launchers import meet_in, rank_and_count
+from flowlm_launch.launchers import meet_in
 from flowlm_launch.run_weights import export_final
 from flowlm_launch.starting_weights import check_same_model
 from flowlm_prep.cache import cache as write_cache
@@ -35,8 +35,11 @@ def check_training(experiment: Experiment) -> None:
     if status := folder.status():
         folder.refuse_changes(status["settings"], experiment.settings())
     elif recipe.init is not None:
-        recipe.init.pin(folder.path)
+        experiment.earlier()
         check_same_model(recipe.init.assets(folder.path), experiment.spec)
+    if recipe.train.eval_every is not None:
+        experiment.check_evaluations([recipe.train.eval_name])
+        experiment.check_prompts([recipe.train.eval_name])
     if recipe.train.compile:
         check_compiler("train.compile")
     if recipe.train.attention != "auto":
@@ -130,17 +133,12 @@ def _describe_run(experiment: Experiment) -> None:
 def train_stage(experiment: Experiment) -> None:
     """Makes whatever the earlier stages have not, trains, and exports OUTPUT/model."""
     recipe, folder = experiment.recipe, experiment.folder
-    if rank_and_count()[0] == 0:
-        experiment.prepare()
+    experiment.prepare()  # on every rank, so that none opens damaged shards while another rebuilds them
     check_training(experiment)
     meet_in(folder.path)
     ranks = join_ranks()
     with ExitStack() as cleanup:
-
-        def lock() -> None:
-            cleanup.callback(folder.lock().release)
-
-        ranks.first(lock)
+        ranks.first(lambda: cleanup.enter_context(folder.locked()))
 
         @cache
         def wandb() -> WandbMirror:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ def input_checksum(path: Path, cache_dir: Path, *, reread: bool = False) -> str:
     status = path.stat()
     identity = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = cache_dir / "checksums" / fingerprint(identity)
-    if reread or not memo.exists():
-        write_text(memo, file_checksum(path))
-    return memo.read_text()
+    if not reread:
+        with suppress(OSError):
+            return memo.read_text()
+    checksum = file_checksum(path)
+    with suppress(OSError):  # a full or read-only cache only costs time
+        write_text(memo, checksum)
+    return checksum

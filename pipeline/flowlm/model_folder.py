@@ -18,7 +18,7 @@ from flowlm.methods.generator import Generator, ModelSpec
 from flowlm.methods.langflow_generator import LangFlowSpec
 from flowlm.model_card import model_card
 from flowlm.pretrained import Pretrained
-from flowlm.storage import atomic_folder, read_manifest, write_manifest
+from flowlm.storage import atomic_folder, read_manifest, share_like_its_folder, write_manifest
 
 FORMAT, VERSION = "flowlm-model", 1
 WEIGHTS_FILE = "model.safetensors"
@@ -83,6 +83,8 @@ def export(
         extra = {name: tensor for name, tensor in method_weights.items() if not name.startswith(_NETWORK)}
         if for_training and extra:
             save_file(extra, draft / TRAINING_ONLY_FILE)
+        for file in draft.glob("*.safetensors"):
+            share_like_its_folder(file)
         card = model_card(spec, source, sum(tensor.numel() for tensor in weights.values()))
         (draft / "README.md").write_text(card, encoding="utf-8")
 

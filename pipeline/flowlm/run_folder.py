@@ -1,16 +1,21 @@
 """A run's output folder: where its files are, who may write it, and how far it has come."""
 
-from collections.abc import Mapping
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from flowlm.errors import FlowlmError
 from flowlm.storage import read_manifest, write_manifest, write_text
 
 FORMAT, VERSION = "flowlm-run", 1
+
+
+def _with_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A section that is off is one key whose value is None, so one that is on needs that key too."""
+    return {**{key.split(".")[0]: "on" for key in settings if "." in key}, **settings}
 
 
 @dataclass(frozen=True)
@@ -42,16 +47,23 @@ class RunFolder:
     def evaluations(self) -> Path:
         return self.path / "eval"
 
-    def lock(self) -> FileLock:
-        """Taken for training. The kernel releases it when its holder dies, however that happens."""
-        lock = FileLock(self.path / ".lock", thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise FlowlmError(
-                f"another job is training in {self.path}; wait, or choose another output"
-            ) from None
-        return lock
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For training. The kernel releases the lock when its holder dies, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                # A POSIX lock, since on some cluster file systems flock holds only within one node.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise FlowlmError(
+                    f"another job is training in {self.path}; wait, or choose another output"
+                ) from None
+            except OSError as error:
+                raise FlowlmError(
+                    f"cannot lock {file.name} ({error.strerror}); the output needs file locks"
+                ) from error
+            yield
 
     def status(self) -> dict[str, Any] | None:
         """What `write_status` wrote at the newest checkpoint; None before the first."""
@@ -74,10 +86,9 @@ class RunFolder:
 
     def refuse_changes(self, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         """Only keys on both sides are compared: some are unknown until the data is prepared."""
+        saved, wanted = (_with_sections(settings) for settings in (saved, wanted))
         changes = [
-            f"{key} ({saved[key]!r} -> {value!r})"
-            for key, value in wanted.items()
-            if saved.get(key, value) != value
+            f"{key} ({saved[key]!r} -> {new!r})" for key, new in wanted.items() if saved.get(key, new) != new
         ]
         if changes:
             raise FlowlmError(

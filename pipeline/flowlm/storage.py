@@ -20,6 +20,11 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def share_like_its_folder(path: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 

@@ -10,6 +10,7 @@ import flowlm
 import runs
 from flowlm.diffusion.path import FlowPath
 from flowlm.errors import FlowlmError
+from flowlm.evaluation.report.runs import Evaluated
 from flowlm.methods.elf_generator import ElfGenerator
 from flowlm.methods.elf_sampling import SamplerConfig
 from flowlm.models.elf import ElfNetwork
@@ -140,3 +141,10 @@ def test_a_sweep_records_what_lies_behind_each_score(unbroken, tmp_path, cache):
         "guidance=1.5": ("step-12", 0.9, 4, 1.5),
         **{f"nfe={nfe},ema={ema}": ("step-12", ema, nfe, 3) for nfe in (2, 3) for ema in (0, 0.99)},
     }
+
+
+def test_a_report_leaves_out_a_sweep_of_another_model(unbroken, model_folder, tmp_path, cache):
+    folder = evaluate(tmp_path, cache, unbroken / "model", "eval.main.sweep={nfe: [2]}")
+    assert len(Evaluated.read(evaluate(tmp_path, cache, unbroken / "model")).variants) == 2
+    evaluate(tmp_path, cache, model_folder)
+    assert len(Evaluated.read(folder).variants) == 1

@@ -39,6 +39,8 @@ def command(tmp_path, cache, capsys):
         (["eval.main.ema=0.5"], "not in optimizer.ema"),
         (["eval.main.task=gsm8"], "did you mean 'gsm8k'?"),
         (["objective.label_drop_prob=0.1"], "encoder.live=true"),
+        (["init.recipe=smoke", "model.width=64"], "smoke differs in model.width"),
+        (["data.train=synthetic:markov", "data.packing.frame=false"], "takes no prompts"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_model_loads(command, tmp_path, overrides, message, monkeypatch):
@@ -95,6 +97,10 @@ def test_one_run_trains_the_stage_that_it_starts_from(command, tmp_path):
     assert command("run", "smoke", init, "train.steps=1")[0] == 0
     expected = runs.saved(tmp_path / "smoke", 7)["ema-0.9"]
     torch.testing.assert_close(runs.saved(tmp_path / "run")["weights"], expected, rtol=0, atol=0)
+    status, _, said = command(
+        "run", "smoke", init, 'init.overrides=["seed=7"]', f"output={tmp_path / 'other'}"
+    )
+    assert (status, "seed (42 -> 7)" in said) == (1, True)
 
 
 def test_real_text_goes_through_every_stage_and_every_loss_falls(command, tmp_path, shared_data):

@@ -58,6 +58,14 @@ def test_overrides_and_extends(tmp_path):
     assert load_recipe("gsm8k-b", ["data.train.1.limit=9"]).data.train[1].limit == 9
 
 
+def test_a_key_drops_the_inherited_one_that_would_overrule_it(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: smoke\ntrain: {epochs: 3}\n")
+    for recipe in (load_recipe(str(tmp_path / "mine.yaml")), load_recipe("smoke", ["train.epochs=3"])):
+        assert recipe.train.total_steps(100) == 30
+    assert load_recipe("smoke", ["train.steps=5", "train.epochs=3"]).train.total_steps(100) == 5
+    assert load_recipe("gsm8k-b", ["data.tokenizer=mine"]).data.tokenizer_revision is None
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

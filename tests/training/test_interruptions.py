@@ -11,7 +11,7 @@ import pytest
 
 import runs
 from flowlm.errors import FlowlmError
-from flowlm.stopping import STOPPED_EXIT_CODE
+from flowlm.stopping import STOPPED_EXIT_CODE, Stopped
 from flowlm.training.checkpoints import saved_steps
 
 # Trains in one forked child after another, each killed at its next flush, rename or deletion of a file.
@@ -93,5 +93,6 @@ def test_signals_locks_and_orphans_on_two_ranks(tmp_path, cache, unbroken):
     while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):
         assert time.monotonic() < deadline, "ranks outlived their launcher"
         time.sleep(0.05)
-    runs.train(tmp_path, cache, f"train.steps={step + 1}")
+    with pytest.raises(Stopped):
+        runs.train(tmp_path, cache, *options, "train.time_limit_minutes=0.000001")
     assert [row["step"] for row in runs.metrics(tmp_path)] == list(range(1, step + 2))

@@ -8,6 +8,7 @@ import torch
 
 import runs
 from flowlm.errors import FlowlmError
+from flowlm.evaluation.runner import Evaluation
 from flowlm.methods.elf import ElfMethod
 from flowlm.run_folder import RunFolder
 from flowlm.stopping import Stopped
@@ -26,9 +27,14 @@ def at_step_8(tmp_path, cache):
     return runs.train(tmp_path / "run", cache, "train.steps=8")
 
 
+@pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("recipe", ["smoke", "langflow-smoke"])
-def test_resumed_equals_unbroken_in_bf16(tmp_path, cache, recipe):
-    options = ["train.precision=bf16", *["model.dropout=0.1"] * (recipe != "smoke")]
+def test_resumed_equals_unbroken_in_bf16(tmp_path, cache, recipe, stage):
+    options = [
+        "train.precision=bf16",
+        f"train.zero_stage={stage}",
+        *["model.dropout=0.1"] * (recipe != "smoke"),
+    ]
     whole = runs.train(tmp_path / "whole", cache, *options, recipe=recipe)
     with pytest.raises(Stopped, match="step 1 of 12"):
         runs.train(tmp_path / "broken", cache, *options, "train.time_limit_minutes=0.000001", recipe=recipe)
@@ -81,7 +87,8 @@ def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(at_step_8, cach
         (["train.precision=bf16"], "train.precision"),
         (["data.train.limit=90"], "data.train"),
         (["teacher.model=synthetic:qwen3-encoder"], "teacher.model"),
-        (["train.steps=6"], "already at step 12"),
+        (["train.steps=6"], "cannot shrink to 6"),
+        (["elastic.canvases=[96]"], r"elastic \(None -> 'on'\)"),
     ],
 )
 def test_other_settings_are_refused_by_key(unbroken, cache, changes, named):
@@ -118,6 +125,44 @@ def test_a_failed_save_stops_the_run_and_spoils_nothing(at_step_8, cache, unbrok
     assert saved_steps(at_step_8 / "checkpoints") == [4, 8]
     runs.assert_identical(runs.train(at_step_8, cache), unbroken)
     assert not list(at_step_8.glob("checkpoints/.*"))
+
+
+def test_a_failed_save_is_tried_again_at_once_and_the_run_stops(tmp_path, cache, monkeypatch):
+    failures, real = [OSError(28, "No space left on device")], checkpoints.flush_to_disk
+
+    def fails_once(path):
+        if failures:
+            raise failures.pop()
+        real(path)
+
+    monkeypatch.setattr(checkpoints, "flush_to_disk", fails_once)
+    with pytest.raises(Stopped):
+        runs.train(tmp_path, cache, "train.steps=9999", "train.save_every=9999", "train.keep_epochs=[0.25]")
+    assert saved_steps(tmp_path / "checkpoints") == [len(runs.metrics(tmp_path))]
+
+
+def test_a_passing_read_error_does_not_condemn_a_checkpoint(at_step_8, cache, monkeypatch):
+    def stale(path):
+        raise OSError(116, "Stale file handle")
+
+    monkeypatch.setattr(checkpoints, "file_checksum", stale)
+    with pytest.raises(FlowlmError, match="Stale file handle"):
+        runs.train(at_step_8, cache)
+    assert saved_steps(at_step_8 / "checkpoints") == [4, 8]
+
+
+def test_a_failing_evaluation_does_not_cost_the_save_of_its_step(tmp_path, cache, unbroken, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluation, "generate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            runs.train(tmp_path, cache, "train.eval_every=8")
+    assert saved_steps(tmp_path / "checkpoints") == [4, 8]
+    runs.assert_identical(runs.train(tmp_path, cache), unbroken)
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(unbroken):
+    modes = {file.stat().st_mode for file in [*unbroken.glob("model/*.*"), *unbroken.glob("checkpoints/*/*")]}
+    assert len(modes) == 1
 
 
 def spoil_steps(monkeypatch, numbers):

@@ -68,7 +68,13 @@ class ElfRecipe(Recipe):
                 if (
                     fault := variant.sampler.canvas_fault(self.data.canvas, self.elastic is not None)
                 ) is not None:
-                    raise ValueError(f"eval.{name}: {fault}")
+                    raise ValueError(f"eval.{name}: {fault}, by this recipe")
+                if variant.sampler.cfg != 1 and not self.objective.label_drop_prob:
+                    raise ValueError(f"eval.{name}: cfg needs a model trained with objective.label_drop_prob")
+            if self.data.packing and config.task != "gen-ppl":
+                raise ValueError(
+                    f"eval.{name}: on packed text ELF takes no prompts; use gen-ppl, or eval.{name}=null"
+                )
             if config.analysis is not None:
                 if issubclass(TASKS.get(config.task, Task), MeasuredTask):
                     raise ValueError(

@@ -52,15 +52,16 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def _sample(args: argparse.Namespace) -> None:
     import flowlm
-    from flowlm_launch.recipe_files import apply_override
+    from flowlm_launch.recipe_files import apply_overrides
     from flowlm_launch.watch import printable, show_settling
 
     model = flowlm.load(args.model, precision=args.precision)
     if args.prompt is None and model.spec.text.rows == "pairs":
         raise FlowlmError("this model answers prompts; give one with --prompt")
     prompts, sampler = args.prompt or [""], dict[str, object]()
-    for override in args.overrides:
-        apply_override(sampler, override.removeprefix("sampler."), type(model.spec.sampler))
+    apply_overrides(
+        sampler, [word.removeprefix("sampler.") for word in args.overrides], type(model.spec.sampler)
+    )
     model.sampler_config(sampler)
     options = {"seed": args.seed, "template": not args.raw, **sampler}
     if args.watch:

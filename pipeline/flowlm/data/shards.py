@@ -89,7 +89,7 @@ class ShardSet:
         try:
             index = self.index(shard)
             checksum = input_checksum(self.tar_path(shard), self.folder, reread=reread)
-        except (OSError, ValueError, EOFError):
+        except (FileNotFoundError, ValueError, EOFError):
             return False
         return int(index[-1, 2]) == _seal(index[:-1], checksum)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from flowlm.digests import file_checksum
+from flowlm.digests import file_checksum, input_checksum
 from flowlm.errors import FlowlmError
 from flowlm.storage import read_manifest, write_manifest
 
@@ -181,11 +181,16 @@ class TokenSet:
         """Every id that occurs after a prompt, EOS included: all that the token head is asked for."""
         return np.load(self.folder / "response_tokens.npy").tolist()
 
-    def damaged_files(self) -> list[Path]:
+    def damaged_files(self, *, reread: bool = False) -> list[Path]:
+        """Unless `reread`, untouched files are not read again."""
         expected = {
             self.folder / f"{shard['name']}.{part}.npy": shard[part]
             for shards in self._shards.values()
             for shard in shards
             for part in ("ids", "lengths")
         }
-        return [path for path, sum_ in expected.items() if not path.exists() or file_checksum(path) != sum_]
+        return [
+            path
+            for path, sum_ in expected.items()
+            if not path.exists() or input_checksum(path, self.folder.parent, reread=reread) != sum_
+        ]

@@ -60,6 +60,13 @@ class Evaluation:
         for variant in self.variants:
             self._log(variant)
 
+    @cached_property
+    def basis(self) -> str:
+        """What results must share to be shown together: the model, the problems and the rule."""
+        answers = [problem.answer for problem in self.task.problems]
+        weights = self.weights(self.config.ema).identity
+        return fingerprint([weights, self._prompts_identity, answers, self.task.record()])
+
     def _settings(self, variant: Variant) -> dict[str, Any]:
         device = local_device()
         return {
@@ -68,6 +75,7 @@ class Evaluation:
             **variant.sampler.model_dump(include={"guidance"}),
             "sampler": variant.sampler.model_dump(),
             "precision": resolve_precision(self.config.precision),
+            "basis": self.basis,
             "cut_prompts_at": self.config.cut_prompts_at,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         }

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,14 @@ from flowlm.devices import adopt_device
 from flowlm.digests import file_checksum, fingerprint
 from flowlm.errors import FlowlmError
 from flowlm.progress import say
-from flowlm.storage import NewerFormatError, flush_to_disk, read_manifest, remove_folder, write_manifest
+from flowlm.storage import (
+    NewerFormatError,
+    flush_to_disk,
+    read_manifest,
+    remove_folder,
+    share_like_its_folder,
+    write_manifest,
+)
 from flowlm.training.optimizer import WEIGHTS, ShardedOptimizer
 from flowlm.training.ranks import Ranks
 
@@ -89,21 +97,27 @@ class Checkpoint:
                 )
 
 
+def _damage_in(path: Path, ranks: Ranks) -> str | None:
+    """A file that cannot be read just now, or that is too new, is an error and not damage."""
+    try:
+        Checkpoint(path).check(slice(ranks.rank, None, ranks.count))
+    except FlowlmError as error:
+        is_unreadable = isinstance(error.__cause__, OSError) and not isinstance(
+            error.__cause__, FileNotFoundError
+        )
+        if is_unreadable or isinstance(error, NewerFormatError):
+            raise
+        return str(error)
+    return None
+
+
 def newest_sound(folder: Path, ranks: Ranks) -> tuple[Checkpoint | None, list[Path]]:
     """The newest checkpoint that matches its checksums, and the damaged ones after it."""
     damaged: list[Path] = []
     for step in reversed(ranks.first(lambda: saved_steps(folder))):
         path = folder / f"step-{step}"
-        try:
-            checkpoint = Checkpoint(path)
-            checkpoint.check(slice(ranks.rank, None, ranks.count))
-            fault = None
-        except NewerFormatError:
-            raise
-        except (FlowlmError, OSError) as error:
-            fault = str(error)
-        if not (faults := list(filter(None, ranks.gather(fault)))):
-            return checkpoint, damaged
+        if not (faults := list(filter(None, ranks.each(partial(_damage_in, path, ranks))))):
+            return Checkpoint(path), damaged
         say(f"Checkpoint step-{step} is damaged: {faults[0]}")
         damaged.append(path)
     if damaged:
@@ -149,7 +163,10 @@ class CheckpointWriter:
     def save(self, step: int, optimizer: ShardedOptimizer, state: dict[str, Any]) -> None:
         if not self._on_host and self._writing is None:
             self.allocate(optimizer)
-        self.wait()
+        try:
+            self.wait()
+        except FlowlmError as error:
+            say(f"The last save failed, and step {step} is tried in its place: {error}")
         tensors: dict[str, Tensor] = {}
         if self._ranks.rank == optimizer.partition.index:
             for kind, shard in optimizer.shards.items():
@@ -158,6 +175,9 @@ class CheckpointWriter:
         content = {"state": state, "kinds": list(optimizer.shards), "shapes": optimizer.partition.shapes}
         pieces = {piece.name: [piece.start, piece.size] for piece in optimizer.partition.pieces}
         self._writing = self._thread.submit(self._write, step, tensors, pieces, content)
+
+    def has_failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
     def wait(self) -> None:
         """Raises if the last save failed."""
@@ -169,6 +189,7 @@ class CheckpointWriter:
         self, step: int, tensors: dict[str, Tensor], pieces: dict[str, Any], content: dict[str, Any]
     ) -> None:
         draft = self._folder / f".step-{step}.partial"
+        self._ranks.first(lambda: remove_unfinished(self._folder))  # a failed save may be filling the disk
 
         def write_share() -> dict[str, Any]:
             if not tensors:
@@ -177,6 +198,7 @@ class CheckpointWriter:
             path = draft / f"rank-{self._ranks.rank:05d}.safetensors"
             try:
                 save_file(tensors, path)
+                share_like_its_folder(path)
             except SafetensorError as error:
                 raise FlowlmError(f"cannot write {path}: {error}") from error
             flush_to_disk(path)
@@ -191,7 +213,10 @@ class CheckpointWriter:
             self._on_saved(step)
             for old in saved_steps(self._folder)[: -self._keep_last]:
                 if not self._is_kept(old):
-                    remove_folder(self._folder / f"step-{old}")
+                    try:
+                        remove_folder(self._folder / f"step-{old}")
+                    except OSError as error:
+                        say(f"Could not remove the checkpoint step-{old}: {error}")
 
         content["files"] = {
             name: file for share in self._ranks.each(write_share) for name, file in share.items()
@@ -201,4 +226,4 @@ class CheckpointWriter:
 
 def remove_unfinished(folder: Path) -> None:
     for draft in folder.glob(".*.partial"):
-        shutil.rmtree(draft)
+        shutil.rmtree(draft, ignore_errors=True)

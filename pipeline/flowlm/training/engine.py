@@ -104,6 +104,7 @@ class Engine:
             deepspeed.utils.set_z3_leaf_modules(method, list(method.gathered_whole))
         elements = sum(map(math.prod, shapes.values()))
         settings = _settings(stage, optimizer.config.clip, elements, ranks.device.type == "cuda")
+        self._plain_linear = torch.nn.functional.linear
         self._engine = deepspeed.initialize(model=method, optimizer=optimizer, config=settings)[0]
 
         self._weights, pieces = _shard_of(self._engine, stage, names, ranks)
@@ -145,3 +146,5 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        # Stage 3 puts its own in for the whole process, and later runs would round differently.
+        torch.nn.functional.linear = self._plain_linear

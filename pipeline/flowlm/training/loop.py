@@ -52,9 +52,8 @@ class Job:
     precision: Precision
     settings: dict[str, Any]  # all that defines the run, by key; a resume must match it
     rows: int  # of the training split
-    open_splits: Callable[
-        [], dict[str, Split]
-    ]  # "train", and maybe "validation"; not called for a finished run
+    # "train", and maybe "validation". It is not called for a finished run.
+    open_splits: Callable[[], dict[str, Split]]
     build_method: Callable[[int], Method]  # from the planned number of steps
     initialize: Callable[[Method], None]  # for a fresh run that starts from other weights
     evaluate: Evaluator | None
@@ -83,7 +82,6 @@ class Progress:
     updates: int = 0
     nonfinite_in_a_row: int = 0
     device_seconds: float = 0.0
-    metrics_bytes: int = 0
     micro_batch_by_layout: dict[str, int] = field(default_factory=dict)  # what `auto` found
 
 
@@ -98,8 +96,12 @@ def find_resume_point(job: Job, ranks: Ranks) -> Checkpoint | None:
             )
     else:
         folder.refuse_changes(checkpoint.state["settings"], job.settings)
-        if (step := checkpoint.state["progress"]["step"]) > job.steps:
-            raise FlowlmError(f"train.steps: {folder.path} is already at step {step}, past {job.steps}")
+        progress_made = checkpoint.state["progress"]
+        if job.steps < (fewest := max(progress_made["step"], progress_made["planned_steps"])):
+            raise FlowlmError(
+                f"train.steps: {folder.path} was planned or trained for {fewest} steps, and cannot shrink to "
+                f"{job.steps}; to end it early, `flowlm export` a checkpoint"
+            )
     ranks.first(lambda: set_aside(damaged))
     ranks.first(lambda: remove_unfinished(folder.checkpoints))
     return checkpoint
@@ -141,8 +143,8 @@ def _start_engine(
     return engine
 
 
-def _checkpoint_writer(job: Job, ranks: Ranks) -> tuple[CheckpointWriter, set[int]]:
-    """The writer, and the steps that must be saved whatever `save_every` is."""
+def _checkpoint_writer(job: Job, ranks: Ranks) -> tuple[CheckpointWriter, Callable[[], set[int]]]:
+    """The writer, and a way to ask which steps must be saved whatever `save_every` is."""
     config = job.config
 
     def pinned() -> set[int]:
@@ -157,7 +159,7 @@ def _checkpoint_writer(job: Job, ranks: Ranks) -> tuple[CheckpointWriter, set[in
         is_kept=lambda step: step in pinned(),
         on_saved=job.note_saved,
     )
-    return writer, {job.steps, *ranks.first(pinned)}
+    return writer, lambda: {job.steps, *ranks.first(pinned)}
 
 
 def _record(
@@ -210,10 +212,11 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
     config = job.config
     state = Progress(job.steps, job.steps_per_epoch)
     if checkpoint is not None:
-        state = Progress(**checkpoint.state["progress"])
-        ranks.first(lambda: job.note_saved(state.step))
-        if state.step == job.steps:
+        saved = checkpoint.state["progress"]
+        ranks.first(lambda: job.note_saved(saved["step"]))
+        if saved["step"] == job.steps:
             return
+        state = Progress(**saved)
         say(f"Resuming from step {state.step}")
 
     use_tf32_with(job.precision)
@@ -232,12 +235,13 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
         splits = {name: split.in_micro_batches(micro_batch) for name, split in splits.items()}
         engine = _start_engine(job, ranks, method, checkpoint, state)
         cleanup.callback(engine.close)
-        writer, must_save = _checkpoint_writer(job, ranks)
+        writer, pinned_steps = _checkpoint_writer(job, ranks)
+        must_save = pinned_steps()
         cleanup.callback(writer.wait)
         writer.allocate(engine.optimizer)
         metrics = None
         if ranks.is_first:
-            metrics = cleanup.enter_context(closing(MetricsFile(job.folder.metrics, state.metrics_bytes)))
+            metrics = cleanup.enter_context(closing(MetricsFile(job.folder.metrics, state.step)))
         remaining = range(state.step, job.steps)
         batches = cleanup.enter_context(
             closing(splits["train"].training_batches(engine.method, job.seed, remaining, config.global_batch))
@@ -246,10 +250,14 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
         recent: deque[float] = deque(maxlen=51)
         usual_seconds = 0.0
 
+        def wants_stop(step_seconds: float) -> bool:
+            """After a failed save too: training on would put ever more at risk."""
+            return stop.is_due(step_seconds) or writer.has_failed()
+
         for number in remaining:
             started = time.perf_counter()
             lr = job.optimizer.learning_rate(number, state.steps_per_epoch, state.planned_steps)
-            result = take_step(engine, batches, lr, partial(stop.is_due, usual_seconds))
+            result = take_step(engine, batches, lr, partial(wants_stop, usual_seconds))
             recent.append(time.perf_counter() - started)
             usual_seconds = statistics.median_low(recent)  # steps that compile do not count
             is_finite = math.isfinite(result.gradient_norm)
@@ -258,13 +266,10 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
             state.device_seconds += recent[-1] * ranks.count
             is_stopping = result.stop and state.step < job.steps
 
-            figures = _measure(job, engine, splits.get("validation"), state.step, is_stopping)
-            if metrics and (
-                state.step % config.log_every == 0 or state.step == job.steps or figures or not is_finite
-            ):
-                record = _record(job, ranks, state, result, lr, recent[-1], usual_seconds) | figures
+            record = _record(job, ranks, state, result, lr, recent[-1], usual_seconds)
+            is_logged = state.step % config.log_every == 0 or state.step == job.steps or not is_finite
+            if metrics and is_logged:
                 metrics.write(record)
-                job.mirror(record)
             bar.set_postfix(loss=f"{result.losses['loss']:.3f}", refresh=False)
             bar.update()
 
@@ -274,11 +279,20 @@ def train(job: Job, ranks: Ranks, checkpoint: Checkpoint | None) -> None:
                     f"{state.step}; none of them changed the weights or a checkpoint"
                 )
             if is_stopping or state.step in must_save or (state.step % config.save_every == 0 and is_finite):
-                state.metrics_bytes = metrics.commit() if metrics else 0
+                if metrics:
+                    metrics.commit()
                 writer.save(
                     state.step, engine.optimizer, {"progress": asdict(state), "settings": job.settings}
                 )
                 if keeps_kernels:
                     compile_cache.save()
+                must_save = pinned_steps()  # a later run may have asked for more
+
+            # After the save, so that a slow or failing evaluation cannot cost it.
+            figures = _measure(job, engine, splits.get("validation"), state.step, result.stop)
+            if metrics and figures:
+                metrics.write(record | figures)
+            if metrics and (figures or is_logged):
+                job.mirror(record | figures)
             if is_stopping:
                 raise Stopped(f"stopped at step {state.step} of {job.steps}; the same command continues")

@@ -2,10 +2,12 @@
 
 import json
 import math
+import mmap
 import os
+import re
 import resource
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -24,21 +26,39 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def _size_up_to(file: BinaryIO, step: int) -> int:
+    """Searched from the end, so that the time taken does not grow with the run."""
+    if not os.fstat(file.fileno()).st_size:
+        return 0
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+        end = log.rfind(b"\n") + 1
+        while end:
+            start = log.rfind(b"\n", 0, end - 1) + 1
+            if (line := re.match(rb'{"step": (\d+)', log[start:end])) and int(line[1]) <= step:
+                break
+            end = start
+    return end
+
+
 class MetricsFile:
-    def __init__(self, path: Path, size_at_checkpoint: int) -> None:
-        """Drops what was logged after the checkpoint, since those steps are about to be repeated."""
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(min(size_at_checkpoint, self._file.tell()))
+    def __init__(self, path: Path, resumed_step: int) -> None:
+        """Drops what was logged after `resumed_step`, since those steps are about to be repeated."""
+        path.touch()
+        self._file = path.open("r+b", buffering=0)
+        self._file.seek(self._file.truncate(_size_up_to(self._file, resumed_step)))
+        self._last_step, self._last_start = None, 0
 
     def write(self, record: dict[str, Any]) -> None:
+        """A second record of the same step, which must extend the first, takes its place."""
+        if record["step"] != self._last_step:
+            self._last_step, self._last_start = record["step"], self._file.tell()
         # JSON has no NaN.
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+        self._file.seek(self._last_start)
         self._file.write(json.dumps(finite).encode() + b"\n")
 
-    def commit(self) -> int:
-        """Make the log durable, and return the size to store with a checkpoint."""
+    def commit(self) -> None:
         os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
         self._file.close()

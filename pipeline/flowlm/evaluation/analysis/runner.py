@@ -174,6 +174,7 @@ class Analysis:
             "sampler": self.sampler.model_dump(),
             "problems": len(self.prompts),
             "seeds": self.config.seeds,
+            "basis": evaluation.basis,
             "inputs": fingerprint(inputs),
         }
 

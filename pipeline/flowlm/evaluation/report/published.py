@@ -30,6 +30,7 @@ class PublishedExit(Section):
 class Paper(Section):
     model: str
     citation: str
+    overrides: list[str] = []  # with which the recipe evaluates as the paper did
     caveat: str | None = None
     gpu_hours: float | None = None  # on H200s
     scores: list[PublishedScore]

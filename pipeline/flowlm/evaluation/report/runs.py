@@ -53,7 +53,9 @@ class Evaluated:
 
         def is_current(result: dict[str, Any]) -> bool:
             """A folder keeps what an earlier sweep made of other weights or problems."""
-            weights = all(result["settings"].get(k) == scores["settings"].get(k) for k in ("run", "step"))
+            weights = all(
+                result["settings"].get(k) == scores["settings"].get(k) for k in ("run", "step", "basis")
+            )
             return weights and all(
                 result.get(k, scores.get(k)) == scores.get(k) for k in ("task", "problems")
             )
