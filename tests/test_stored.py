@@ -23,6 +23,12 @@ def stored(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+def last_prediction(name):
+    model = flowlm.load(name, precision="fp32")
+    *_, last = model.walk(model.encode(["0"], [model.prompter.prompt_ids("ab")]), model.sampler_config({}), 0)
+    return last.prediction.flatten()[-40:].tolist()
+
+
 def test_shards_are_found_and_hold_the_same_features(stored):
     jobs = runs.experiment("elf", "shards", recipe="elf.yaml").cache_jobs()
     assert not bad_shards(jobs)
@@ -38,7 +44,7 @@ def test_shards_are_found_and_hold_the_same_features(stored):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="recorded on a CPU, and a GPU draws other noise")
 @pytest.mark.parametrize("name", ["elf", "langflow"])
 def test_a_model_samples_and_a_run_continues_as_they_did(stored, name):
-    assert flowlm.load(name, precision="fp32").generate("ab") == stored[name]["sample"]
+    assert last_prediction(name) == pytest.approx(stored[name]["prediction"], abs=1e-4)
     assert read_scores(Path(name, "eval", "main"))["settings"]["step"] == 3
     log = runs.metrics(runs.train(name, "shards", "train.steps=6", recipe=f"{name}.yaml"))
     assert [row["loss"] for row in log] == pytest.approx(stored[name]["losses"], rel=1e-4)
