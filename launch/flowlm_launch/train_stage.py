@@ -16,7 +16,8 @@ from flowlm.methods.interface import Method
 from flowlm.model_folder import network_weights, read_spec, write_assets
 from flowlm.models.attention import check_attention
 from flowlm.storage import write_text
-from flowlm.training.loop import Evaluator, Job, find_resume_point, train
+from flowlm.training.job import Evaluator, Job, find_resume_point
+from flowlm.training.loop import train
 from flowlm.training.optimizer import kind_of
 from flowlm.training.ranks import Ranks, join_ranks
 from flowlm.training.stepper import Split

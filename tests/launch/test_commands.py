@@ -47,7 +47,7 @@ def test_bad_input_gets_one_line_before_any_model_loads(command, tmp_path, overr
     (tmp_path / "empty.jsonl").write_text("")
     (tmp_path / "rows.jsonl").write_text('{"question": "a", "answer": "b"}\n')
     transformers.Qwen3Config(vocab_size=100).save_pretrained(tmp_path / "other")
-    monkeypatch.delattr(frozen, "_load")
+    monkeypatch.delattr(frozen, "load_frozen")
     status, _, error = command("run", "smoke", *(override.format(tmp=tmp_path) for override in overrides))
     assert status == 1
     assert len(error.splitlines()) == 1

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flowlm.devices import local_device
-from flowlm.errors import FlowlmError, first_line
+from flowlm.errors import FlowlmError
+from flowlm.models.frozen import load_frozen
 from flowlm.models.tiny import is_tiny, tiny_model
 from flowlm.pretrained import Pretrained
 from flowlm.progress import progress
@@ -21,26 +22,8 @@ _CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 24}
 
 def _load(model: Pretrained) -> tuple[Any, Any]:
     """The body and the output layer, apart, so that logits can be made a few at a time."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    folder = model.folder(weights=True)
-    loader: Any = transformers.AutoModelForCausalLM
-    try:
-        whole, report = loader.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise FlowlmError(f"cannot load the scorer '{model.name}': {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        # transformers would go on with random numbers in their place.
-        raise FlowlmError(f"the scorer '{model.name}' lacks {len(missing)} tensors, such as {missing[0]}")
-    body, head, probe = whole.eval().base_model, whole.get_output_embeddings(), torch.arange(8)[None]
+    whole = load_frozen("AutoModelForCausalLM", model.folder(weights=True))
+    body, head, probe = whole.base_model, whole.get_output_embeddings(), torch.arange(8)[None]
     with torch.no_grad():
         logits, of_prefix = whole(probe).logits[:, :4], head(body(probe[:, :4]).last_hidden_state)
     if not torch.allclose(logits, of_prefix, atol=1e-2):

@@ -38,17 +38,14 @@ def additive_mask(sees: Tensor) -> Tensor:
     return torch.where(sees[:, None], 0.0, torch.finfo(torch.bfloat16).min)
 
 
-def _load(folder: Path) -> Any:
+def load_frozen(auto_class: str, folder: Path) -> Any:
+    """In fp32, through the named class of transformers. Runs no code of the folder's, and no pickle."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        loader = (
-            transformers.AutoModelForTextEncoding if "t5" in config.model_type else transformers.AutoModel
-        )
-        model, report = loader.from_pretrained(
+        model, report = getattr(transformers, auto_class).from_pretrained(
             folder,
             dtype=torch.float32,
             use_safetensors=True,
@@ -73,7 +70,7 @@ class FrozenModel:
         from transformers.masking_utils import sdpa_mask
 
         self.device, self._precision, self._layers = device, precision, set(layers)
-        model = _load(folder)
+        model = load_frozen("AutoModel", folder)
         self._drops_hidden_keys = (
             model.config._attn_implementation == "sdpa" and model.is_backend_compatible()
         )
@@ -128,7 +125,7 @@ class FrozenT5Encoder:
 
     def __init__(self, folder: Path, device: torch.device, precision: Precision) -> None:
         self.device, self._precision = device, precision
-        self._model = _load(folder).to(device)
+        self._model = load_frozen("AutoModelForTextEncoding", folder).to(device)
 
     @torch.no_grad()
     def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
