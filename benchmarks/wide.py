@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -43,7 +44,12 @@ CHANGES = {
 
 def _large_vocabulary(folder: Path) -> Path:
     tokenizer = Pretrained.find("HuggingFaceTB/SmolLM2-135M").tokenizer()
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes: dict[str, Any] = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
     config = transformers.Qwen3Config(vocab_size=len(tokenizer), num_hidden_layers=3, head_dim=8, **sizes)
     transformers.Qwen3Model(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
