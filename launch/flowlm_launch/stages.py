@@ -26,6 +26,7 @@ from flowlm_launch.paper_departures import record_departures
 from flowlm_launch.train_stage import check_training, train_stage
 from flowlm_prep.cache import bad_shards
 from flowlm_prep.cache import cache as write_cache
+from flowlm_prep.report import describe
 
 
 class Share(NamedTuple):
@@ -58,7 +59,10 @@ def prepare(experiment: Experiment) -> None:
     data = experiment.recipe.data
     if "\\n" in data.prompt_template + data.response_template:
         say("Note: a template holds a backslash and an n. For a line break, write $'...' in the shell")
+    is_reused = experiment.tokens_folder.exists()
     tokens = experiment.prepare()
+    if is_reused:
+        say(describe(tokens.report))
     tokens.damaged_files()  # noted once here, so that no rank has to read them through
     sizes = ", ".join(f"{len(split):,} {name} rows" for name, split in tokens.splits.items())
     say(f"Tokens: {sizes} in {tokens.folder}")

@@ -17,4 +17,4 @@ def bubblewrap():
 
 @pytest.fixture(scope="session")
 def code_extra():
-    _require(find_spec("evalplus"), "needs EvalPlus: pip install 'flowlm[code]'")
+    _require(find_spec("evalplus"), "needs EvalPlus: pip install '.[code]'")

@@ -48,6 +48,20 @@ def test_a_moved_model_loads_without_deepspeed_or_a_compiler(unbroken, tmp_path)
     assert result.stdout.strip() == ascii(flowlm.load(unbroken).generate("2 + 2?"))
 
 
+def test_a_model_loads_by_its_hub_id(unbroken, tmp_path):
+    """From the Hub client's own cache, laid out as a download leaves it."""
+    repository, commit = tmp_path / "models--someone--model", "0123456789" * 4
+    shutil.copytree(unbroken / "model", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    env = {**os.environ, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    script = "import flowlm; print(ascii(flowlm.load('someone/model').generate('2 + 2?')))"
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=env, stdout=subprocess.PIPE, text=True, check=True
+    )
+    assert result.stdout.strip() == ascii(flowlm.load(unbroken).generate("2 + 2?"))
+
+
 def test_watching_ends_at_the_sample(unbroken, capsys):
     assert main(["sample", str(unbroken), "--prompt=2 + 2?", "--watch", "--seed=3", "nfe=5"]) == 0
     lines = capsys.readouterr().out.splitlines()

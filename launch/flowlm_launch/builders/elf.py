@@ -78,7 +78,7 @@ class ElfRecipe(Recipe):
             if config.analysis is not None:
                 if issubclass(TASKS.get(config.task, Task), MeasuredTask):
                     raise ValueError(
-                        f"eval.{name}.analysis needs right and wrong answers, which {config.task} lacks"
+                        f"eval.{name}.analysis needs right and wrong answers, and {config.task} has none"
                     )
                 own = config.variants(self.sampler, f"eval.{name}")[0].sampler
                 config.analysis.exits_for(own, f"eval.{name}.analysis")

@@ -22,7 +22,6 @@ from flowlm.evaluation.analysis.summary import (
 from flowlm.evaluation.analysis.trajectory import euler_sampler, follow
 from flowlm.evaluation.generation import SampleLog, even_batches
 from flowlm.evaluation.runner import Evaluation
-from flowlm.evaluation.tasks import MeasuredTask
 from flowlm.methods.elf_generator import ElfGenerator, ElfSpec
 from flowlm.methods.elf_sampling import SamplerConfig
 from flowlm.model_folder import read_spec
@@ -39,11 +38,6 @@ class Analysis:
     evaluation: Evaluation
     config: AnalysisConfig
     response_template: str
-
-    def __post_init__(self) -> None:
-        if isinstance(task := self.evaluation.task, MeasuredTask):
-            key = f"eval.{self.evaluation.name}.analysis"
-            raise FlowlmError(f"{key} needs right and wrong answers, and {task.name} has none")
 
     @cached_property
     def sampler(self) -> SamplerConfig:

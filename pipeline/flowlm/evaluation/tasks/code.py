@@ -39,7 +39,7 @@ class CodeTask(Task):
 
     def _require_evalplus(self) -> None:
         if find_spec("evalplus") is None:
-            raise FlowlmError(f"the task '{self.name}' needs EvalPlus: pip install 'flowlm[code]'")
+            raise FlowlmError(f"the task '{self.name}' needs EvalPlus: pip install '.[code]' in a clone")
 
     def _verdicts(self, pairs: Sequence[tuple[Problem, str]]) -> list[tuple[bool, ...]]:
         responses = defaultdict(set)
