@@ -154,7 +154,9 @@ class CheckpointWriter:
         def fill() -> None:
             adopt_device(self._ranks.device)
             for kind, shard in optimizer.shards.items():
-                self._on_host[kind] = torch.zeros(len(shard), pin_memory=shard.is_cuda)
+                self._on_host[kind] = torch.empty(len(shard), pin_memory=shard.is_cuda)
+                # Through numpy: torch would start a second OpenMP team, which slows the first for good.
+                self._on_host[kind].numpy().fill(0)
 
         self.wait()
         if self._ranks.rank == optimizer.partition.index:
