@@ -131,7 +131,7 @@ def test_a_sandbox_failure_stops_scoring_and_names_the_problem(shared_data):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(code, "find_spec", lambda name: None)
-    with pytest.raises(FlowlmError, match=r"flowlm\[code\]"):
+    with pytest.raises(FlowlmError, match=r"\.\[code\]"):
         check_task(TaskConfig(task="humaneval"))
 
 
