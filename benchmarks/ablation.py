@@ -92,7 +92,7 @@ def figures_of(case: str, trial: Trial) -> dict[str, float]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--seeds", type=int, default=2, metavar="N")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=700)
     parser.add_argument("--runs", type=Path, metavar="DIR", help="keep the runs here, and reuse those found")
     args = parser.parse_args()
     by_seed: dict[str, list[float]] = {}
