@@ -1,6 +1,7 @@
 """A recipe as the objects that the stages work with. Nothing in the library below sees a whole recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,14 @@ from flowlm_prep.tiny_models import find_frozen
 
 _SHAPING_KEYS = ("method", "model.", "reg.enabled", "encoder.layer")
 _TRIMMED = "elastic.cache is trimmed"
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except FlowlmError as error:
+        raise FlowlmError(f"{key}: {error}") from error
 
 
 def _held_out(config: TaskConfig) -> list[HeldOut]:
@@ -71,28 +80,21 @@ class Experiment:
     def check_evaluations(self, only: Sequence[str] = ()) -> None:
         """That this machine could score them."""
         for name, config in self.recipe.eval.items():
-            try:
-                if name in only or not only:
+            if name in only or not only:
+                with _about(f"eval.{name}"):
                     check_task(config)
-            except FlowlmError as error:
-                raise FlowlmError(f"eval.{name}: {error}") from error
-
         for name, (_, corpus) in self.builder.likelihoods().items():
-            try:
-                if corpus is not None and (name in only or not only):
+            if corpus is not None and (name in only or not only):
+                with _about(f"likelihood.{name}"):
                     check_data(corpus)
-            except FlowlmError as error:
-                raise FlowlmError(f"likelihood.{name}: {error}") from error
 
     def check_prompts(self, only: Sequence[str] = ()) -> None:
         """That every evaluation's prompts will fit the canvas."""
         prompter = Prompter(self.tokens.tokenizer_folder, self.spec.text)
         for name, config in self.recipe.eval.items():
-            try:
-                if name in only or not only:
+            if name in only or not only:
+                with _about(f"eval.{name}"):
                     fit_prompts(prompter, load_task(config).problems, config.cut_prompts_at)
-            except FlowlmError as error:
-                raise FlowlmError(f"eval.{name}: {error}") from error
 
     def download_models(self) -> None:
         """So that nodes without a network find them in the Hugging Face cache."""
@@ -189,13 +191,9 @@ class Experiment:
         # The two caches round a tail differently, so a run keeps to the one that it began with.
         if status := self.folder.status():
             return job(split, trim if status["settings"].get(_TRIMMED) else None)
-        return job(
-            split,
-            trim
-            if trim.config.cache == "trimmed"
-            or any(job(name).shards.missing() for name in self.tokens.splits)
-            else None,
-        )
+        if trim.config.cache == "trimmed" or any(job(name).shards.missing() for name in self.tokens.splits):
+            return job(split, trim)
+        return job(split)
 
     def has_cache(self) -> bool:
         """Whether there are cache jobs. Unlike listing them, this does not prepare the corpus."""

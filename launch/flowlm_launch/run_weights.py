@@ -41,18 +41,13 @@ def _source(run: RunFolder, checkpoint: Checkpoint, ema: float) -> dict[str, Any
 
 
 def export_checkpoint(
-    run: RunFolder,
-    folder: Path,
-    step: int | None = None,
-    ema: float | None = None,
-    *,
-    for_training: bool = False,
+    run: RunFolder, folder: Path, step: int | None = None, ema: float | None = None
 ) -> None:
     checkpoint = find_checkpoint(run, step)
     ema = _chosen(checkpoint, ema)
     checkpoint.check()
     weights = checkpoint.whole(kind_of(ema))
-    export(folder, run.model_assets, weights, _source(run, checkpoint, ema), for_training=for_training)
+    export(folder, run.model_assets, weights, _source(run, checkpoint, ema))
 
 
 def export_final(run: RunFolder) -> None:

@@ -132,13 +132,15 @@ def evaluate(
     if unfinished and not _spread("eval", experiment, ranks, options):
         for each in unfinished:
             each.generate(*(share or Share()).worker())
-    for evaluation in chosen if scores else ():
+    if not scores:
+        return
+    for evaluation in chosen:
         score_and_print(evaluation)
         warn_if_not_held_out(experiment, evaluation)
         record_departures(experiment, evaluation)
-    for analysis in analysed if scores else ():
+    for analysis in analysed:
         analysis.summarize()
-    for bound in bounds if scores else ():
+    for bound in bounds:
         print(f"{bound.name} - {likelihood_line(bound.score())}")
 
 

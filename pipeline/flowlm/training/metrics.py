@@ -11,12 +11,14 @@ from typing import Any, BinaryIO
 
 import torch
 
+from flowlm.devices import device_name
+
 # Dense bf16 peaks from NVIDIA's data sheets, in TFLOP/s; the first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def peak_tflops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    name = device_name(device)
     return next((peak for model, peak in _PEAKS.items() if model in name), None)
 
 
